@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 
 from torchkiln import terminal
-from torchkiln.build import cpu_base
 from torchkiln.build.adopted import adopted_digest, build_adopted
+from torchkiln.build.builtin_base import build_builtin_base
 from torchkiln.build.ledger import Ledger
 from torchkiln.build.site import Site
 from torchkiln.errors import BadInput, KilnError, Unavailable
@@ -15,7 +15,7 @@ from torchkiln.hashing import hash_data
 from torchkiln.reference import Reference
 from torchkiln.registry import Repository
 from torchkiln.spec.settings import Settings
-from torchkiln.spec.variant import CPU_BASE, Variant
+from torchkiln.spec.variant import Variant
 
 
 @dataclass(frozen=True)
@@ -41,8 +41,8 @@ def defined_pin(variant: Variant, platform: str) -> BasePin | None:
     if adoption := root.spec.dockerfile:
         digest = adopted_digest(root, adoption)
         return BasePin(kind="dockerfile", reference=root.base, digest=digest, platform=platform)
-    if root.base == CPU_BASE:
-        return BasePin(kind="cpu", reference=CPU_BASE, digest=cpu_base.DIGEST, platform=platform)
+    if base := root.builtin_base:
+        return BasePin(kind=base.name, reference=base.name, digest=base.digest, platform=platform)
     return None
 
 
@@ -106,8 +106,8 @@ def _obtain(site: Site, variant: Variant, pin: BasePin, image: str) -> ImageConf
     with terminal.progress(f"Getting the base {pin.reference}") as report:
         if pin.kind == "registry":
             site.engine.pull(Reference.parse(image), pin.platform, report)
-        elif pin.kind == "cpu":
-            cpu_base.build_cpu_base(site, image, pin.platform, root.base_where, report)
+        elif base := root.builtin_base:
+            build_builtin_base(site, base, image, pin.platform, root.base_where, report)
         elif adoption := root.spec.dockerfile:
             build_adopted(site, root, adoption, image, pin.platform, report)
         elif (local := site.engine.config(pin.reference)) and local.content_id == pin.digest:

@@ -9,7 +9,7 @@ from torchkiln.pipeline.run import Run
 from torchkiln.reference import Reference
 from torchkiln.spec.editing import SpecEditor
 from torchkiln.spec.series import Release
-from torchkiln.spec.variant import CPU_BASE, Variant
+from torchkiln.spec.variant import Variant
 from torchkiln.spec.workspace import Workspace
 
 
@@ -82,7 +82,7 @@ def _confirm(workspace: Workspace, bump: Bump) -> None:
 
 
 def _release(variant: Variant) -> Release | None:
-    if variant.spec.dockerfile or variant.base == CPU_BASE:
+    if variant.spec.dockerfile or variant.builtin_base:
         return None
     reference = Reference.parse(variant.base)
     return None if reference.digest else Release.parse(reference.tag or "")

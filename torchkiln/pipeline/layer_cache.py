@@ -20,7 +20,7 @@ from torchkiln.reference import Reference
 from torchkiln.registry import Repository
 from torchkiln.spec.variant import Variant
 
-_BUILT_HERE = ("cpu", "dockerfile")
+_BUILT_HERE = ("cpu", "cuda", "dockerfile")
 
 
 def current_release(

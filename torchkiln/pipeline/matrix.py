@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from torchkiln import terminal
 from torchkiln.errors import BadInput
 from torchkiln.pipeline.run import Run
-from torchkiln.spec.variant import CPU_BASE, Variant
+from torchkiln.spec.builtin_bases import CPU
+from torchkiln.spec.variant import Variant
 
 CLUSTERS = ("slurm", "kubernetes")
 _HOSTED = {"amd64": "ubuntu-24.04", "arm64": "ubuntu-24.04-arm"}
@@ -40,7 +41,7 @@ def matrix_of(run: Run, cluster: str, skip_unlocked: bool) -> list[Row]:
 def _row(variant: Variant, cluster: str) -> Row:
     arch = (variant.platform or "linux/amd64").removeprefix("linux/")
     # Other bases, at up to 41 GB, do not fit on the disk of a hosted runner.
-    builder = _HOSTED[arch] if variant.base == CPU_BASE else f"build-{arch}"
+    builder = _HOSTED[arch] if variant.builtin_base == CPU else f"build-{arch}"
     across_nodes = variant.certify == "multi-node"
     return Row(
         image=str(variant),

@@ -47,7 +47,7 @@ class Adoption(Strict):
 
 class VariantSpec(Strict):
     base: ImageReference | None = None
-    """An image reference, or `cpu` for the built-in base."""
+    """An image reference, or a built-in base: `cpu` or `cuda`."""
     platform: Platform | None = None
     """linux/amd64 or linux/arm64; by default the engine's."""
     certify: Level | None = None

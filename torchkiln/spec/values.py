@@ -33,7 +33,7 @@ def matching(pattern: str, what: str, fix: str) -> AfterValidator:
     return AfterValidator(check)
 
 
-def _words(value: Any) -> Any:
+def split_words(value: Any) -> Any:
     items = [value] if isinstance(value, str) else value
     if isinstance(items, list) and all(isinstance(item, str) for item in items):
         return [word for item in items for word in item.replace(",", " ").split()]
@@ -55,7 +55,7 @@ def _reference(value: str) -> str:
     try:
         Reference.parse(value)
     except ValueError as error:
-        fix = "Write `cpu`, or a reference such as nvcr.io/nvidia/pytorch:25.06-py3."
+        fix = "Write `cpu`, `cuda`, or a reference such as nvcr.io/nvidia/pytorch:25.06-py3."
         raise problem(str(error), fix) from None
     return value
 
@@ -73,7 +73,7 @@ def _absolute(value: str) -> str:
     return value
 
 
-WORDS = BeforeValidator(_words)
+WORDS = BeforeValidator(split_words)
 ONE_OR_MANY = BeforeValidator(_one_or_many)
 
 Text = Annotated[str, AfterValidator(_text), WithJsonSchema(_SCALAR)]

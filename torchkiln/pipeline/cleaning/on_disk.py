@@ -18,7 +18,7 @@ _RENDERED = b"# Rendered by torchkiln"
 _DRAFT = re.compile(r"\.\w+\.partial")
 _STORE_KEY = re.compile(r"[0-9a-f]{40,64}")
 _STORE_KINDS = ("files", "git", "built", "tools")
-_CACHES = ("uv", "inventories", "cpu-base", "store/locks")
+_CACHES = ("uv", "inventories", "cpu-base", "cuda-base", "store/locks")
 
 
 def outputs(root: Path, *, keep_unpublished: bool) -> Iterator[Waste]:
