@@ -7,6 +7,7 @@ import uuid
 
 import pytest
 
+from tests.support.certifying import only
 from tests.support.packages import commit, source_files, write_files, write_wheel
 from torchkiln.spec.settings import load_settings
 
@@ -77,6 +78,96 @@ def test_a_childs_lock_builds_on_its_parents_and_goes_stale_with_it(app, server)
     server.wheel("core", "2.0")
     app("lock", "--upgrade", "--image", "app")
     assert [each["lock"] for each in app("status", "--json").json] == ["current", "stale"]
+
+
+def test_lock_shows_its_choices_and_strict_refuses_a_fall(app, server):
+    server.wheel("server", "0.2"), server.wheel("server", "0.35", ["torch==9"])
+    server.wheel("data", "1.0", ["fsspec<2026"]), server.wheel("fsspec", "2025.1")
+    app.spec("base: cpu\nsteps: [pip: server data]")
+    refused = app("lock", "--strict", status=1).err
+    assert "server 0.2 was chosen, and the newest is 0.35" in refused
+    assert not (app.root / "images/app/default.lock.json").exists()
+    for finished in (app("lock"), app("lock")):
+        assert finished.err.count("server 0.2 was chosen") == 1
+        assert re.search(r"server +0.2 +0.35 +server==0.35 needs torch==9", finished.out)
+        assert re.search(r"data +1.0\n", finished.out)
+        assert re.search(r"fsspec +2025.1 +2026.9.0", finished.out)
+    app("lock", "--strict", "--locked", status=1)
+    file = app.root / "images/app/default.lock.json"
+    file.write_text(stored := as_first_released(file.read_text()))
+    app("lock", "--locked")
+    app("lock", "--strict", "--locked", status=1)
+    assert file.read_text() == stored
+    app.spec("base: cpu\nsteps: [pip: server<=0.2 data]")
+    assert "was chosen" not in app("lock", "--strict").err
+
+
+def as_first_released(text):
+    """Without the keys that a lock may lack."""
+    lock = json.loads(text)
+    del lock["entries"]
+    for section in lock["sections"]:
+        del section["asked"], section["held_back"]
+    return json.dumps(lock)
+
+
+@pytest.mark.parametrize(
+    ("lost", "form"), [("plugin", str), ("core", str), ("plugin", as_first_released)]
+)
+def test_a_lock_that_has_lost_an_entry_is_not_current(app, server, lost, form):
+    server.wheel("core", "1.0"), server.wheel("plugin", "1.0", ["core"])
+    app.spec("base: cpu\nsteps: [pip: plugin]")
+    app("lock")
+    file = app.root / "images/app/default.lock.json"
+    lock = json.loads(form(whole := file.read_text()))
+    [section] = lock["sections"]
+    section["added"] = [each for each in section["added"] if each["name"] != lost]
+    file.write_text(json.dumps(lock))
+    assert app("status", "--json").json[0]["lock"] == "stale"
+    assert "default.lock.json has lost" in app("build", "--locked", status=1).err
+    app("lock")
+    assert file.read_text() == whole
+
+
+def test_pure_python_source_is_locked_without_building_the_earlier_steps(app, server, unique):
+    server.sdist("pure", "1.0", code=unique)
+    app.spec("base: cpu\nsteps: [run: exit 7, pip: pure]")
+    app("lock")
+    assert app.added() == {"pure": "1.0"}
+
+
+@pytest.mark.parametrize("file", ["kernel.cpp", "backend.py"])
+def test_a_source_package_that_needs_the_earlier_steps_gets_them(app, unique, file):
+    files = source_files("needy", "1.0", code=unique)
+    if file == "backend.py":
+        files[file] += "open('/opt/made')"
+    else:
+        files[file] = ""
+    files["backend.py"] += (
+        "\nif os.path.exists('/opt/made'): open('METADATA', 'a').write('Provides-Extra: saw\\n')"
+    )
+    write_files(app.root / "images/app/needy", files)
+    app.spec("base: cpu\nsteps: [run: touch /opt/made, pip: ./needy]")
+    app("lock")
+    assert set(app.lock().sections[0].added[0].build.extras) == {"saw"}
+
+
+def test_ngcs_triton_meets_a_requirement_and_makes_way_for_a_newer_one(app, server, run_in):
+    app.write(
+        "images/vendor/image.yaml",
+        f"base: cpu\nsteps: [pip: ./{write_wheel(app.root / 'images/vendor', 'pytorch-triton', '3.3.0').name}]",
+    )
+    app("build", "--image", "vendor")
+    server.wheel("triton", "3.8.0"), server.wheel("kernels", "1.0", ["triton>=3"])
+    app.spec("base: torchkiln/vendor:default\ncertify: cpu\nsteps: [pip: kernels]")
+    checks = only(["requirements-are-met", "packages-match-lock", "base-is-untouched"])
+    app("build", "test", "--image", "app", *checks)
+    assert app.added() == {"kernels": "1.0"}
+    app.spec(
+        "base: torchkiln/vendor:default\ncertify: cpu\nreplace: triton\nsteps: [pip: triton>3.5]"
+    )
+    app("build", "test", "--image", "app", *checks)
+    assert re.findall(r"\S*triton", run_in(IMAGE, "pip", "list")) == ["triton"]
 
 
 def test_a_filled_store_needs_no_index_and_a_changed_wheel_is_refused(app, server, unique, run_in):

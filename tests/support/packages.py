@@ -32,18 +32,31 @@ def build_wheel(folder, config_settings=None, metadata_directory=None):
 PYPROJECT = '[build-system]\nrequires = {!r}\nbuild-backend = "backend"\nbackend-path = ["."]\n'
 
 
-def metadata(name, version, requires=(), extras=()):
+def metadata(name, version, requires=(), extras=(), python=None):
     lines = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}"]
+    lines += [f"Requires-Python: {python}"] if python else []
     lines += [f"Requires-Dist: {each}" for each in requires]
     return "\n".join([*lines, *(f"Provides-Extra: {each}" for each in extras)]) + "\n"
 
 
-def write_wheel(folder, name, version, requires=(), *, extras=(), tag="py3-none-any", code=""):
+def write_wheel(
+    folder,
+    name,
+    version,
+    requires=(),
+    *,
+    extras=(),
+    tag="py3-none-any",
+    code="",
+    python=None,
+    files=(),
+):
     module = name.replace("-", "_")
     info = f"{module}-{version}.dist-info"
     files = {
+        **dict(files),
         f"{module}.py": f"VERSION = {version!r}\n{code}",
-        f"{info}/METADATA": metadata(name, version, requires, extras),
+        f"{info}/METADATA": metadata(name, version, requires, extras, python),
         f"{info}/WHEEL": f"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: {tag}\n",
     }
     files[f"{info}/RECORD"] = "".join(f"{file},,\n" for file in [*files, f"{info}/RECORD"])
@@ -107,6 +120,8 @@ class Index:
         self.folder, self.address = folder, address
         self.url = f"{address}/simple"
         self.login = None
+        self.guarded = ""
+        """The paths that need the login start with this."""
         self.requests = []
 
     def wheel(self, name, version, requires=(), **options):
@@ -126,7 +141,11 @@ class _Handler(SimpleHTTPRequestHandler):
         index = self.server.index
         index.requests.append(self.path)
         expected = index.login and f"Basic {base64.b64encode(index.login.encode()).decode()}"
-        if expected and self.headers.get("Authorization") != expected:
+        if (
+            expected
+            and self.path.startswith(index.guarded)
+            and self.headers.get("Authorization") != expected
+        ):
             self.send_response(401)
             self.send_header("WWW-Authenticate", 'Basic realm="index"')
             self.end_headers()

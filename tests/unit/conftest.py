@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from tests.support.locking import index, lock  # noqa: F401
 from tests.support.workspace import Kiln
 
 

@@ -2,79 +2,11 @@
 
 import pytest
 
+from tests.support.locking import BASE, TORCH, added, refusal
 from tests.support.packages import serve_index, sha256, write_wheel
-from torchkiln.errors import BadInput, Failed, Unavailable
-from torchkiln.formats.inventory import Distribution, Inventory
-from torchkiln.formats.lock import LockedBase
-from torchkiln.lock.indexes import host_indexes
+from torchkiln.errors import Failed, Unavailable
+from torchkiln.formats.inventory import Distribution
 from torchkiln.lock.protection import protected_packages
-from torchkiln.lock.sections import Renewal, lock_sections
-from torchkiln.spec.settings import Settings
-from torchkiln.spec.workspace import Workspace
-
-TORCH = "2.3.0a0+ebedce2"
-BASE = {
-    "torch": Distribution(
-        version=TORCH, requires=["sympy"], libraries=["libc10.so", "libgomp.so.1"]
-    ),
-    "sympy": Distribution(version="1.12"),
-    "numpy": Distribution(version="1.24.4"),
-    "torchvision": Distribution(
-        version="0.18.0a0", requires=[f"torch=={TORCH}"], links=["libc10.so"]
-    ),
-    "kernels": Distribution(version="0.1", links=["libc10.so"]),
-    "openmp-user": Distribution(version="1", links=["libgomp.so.1"]),
-    "arrow": Distribution(version="14.0"),
-    "frames": Distribution(version="24.2", requires=["arrow==14.*", "never-installed"]),
-    "pyyaml": Distribution(version="5.4", has_record=False),
-    "distro-info": Distribution(version="1.1build1", requires=["odd>=1.0.*"]),
-}
-
-
-@pytest.fixture
-def index(tmp_path, monkeypatch):
-    with serve_index(tmp_path / "index") as index:
-        monkeypatch.setenv("PIP_CONFIG_FILE", "/dev/null")
-        monkeypatch.setenv("PIP_INDEX_URL", index.url)
-        for name in ("PIP_FIND_LINKS", "PIP_EXTRA_INDEX_URL"):
-            monkeypatch.delenv(name, raising=False)
-        host_indexes.cache_clear()
-        index.wheel("torch", "2.3.1")
-        index.wheel("sympy", "1.14")
-        index.wheel("arrow", "20.0")
-        yield index
-    host_indexes.cache_clear()
-
-
-@pytest.fixture
-def lock(kiln, index, tmp_path):
-    def lock(steps, *, top="", pins=(), upgrades=(), platform="linux/amd64", installed=BASE):
-        kiln.spec(f"base: cpu\n{top}\nsteps:\n" + "".join(f"  - {step}\n" for step in steps))
-        [variant] = Workspace(kiln.root).select("app")
-        inventory = Inventory(
-            python="3.10.12", glibc="2.35", search_path=[], install_folder="", apt={},
-            distributions=installed, fingerprints={},
-        )  # fmt: skip
-        base = LockedBase(
-            kind="cpu", reference="cpu", digest="sha256:" + "0" * 64, platform=platform, user="",
-            python="3.10.12", gpu_stack={}, protected=protected_packages(installed),
-            packages=inventory.versions,
-        )  # fmt: skip
-        kept = {p.name: p for section in pins for p in section.added if p.name not in upgrades}
-        renewal, settings = Renewal(kept, frozenset(upgrades)), Settings(home=tmp_path / "home")
-        return lock_sections(variant, base, inventory, [], renewal, settings, pytest.fail, print)
-
-    return lock
-
-
-def added(sections):
-    return {package.name: package.version for section in sections for package in section.added}
-
-
-def refusal(lock, *arguments, kind=BadInput, **options):
-    with pytest.raises(kind) as error:
-        lock(*arguments, **options)
-    return str(error.value)
 
 
 def test_protected_are_the_stack_and_what_links_against_torch():

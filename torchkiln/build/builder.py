@@ -1,6 +1,7 @@
 """Builds an image from its plan, and the wheels of its source packages on the way."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,6 +17,7 @@ from torchkiln.build.plan import Plan
 from torchkiln.build.site import Site, Subject, read_secrets
 from torchkiln.build.tools import copy_plainly
 from torchkiln.engine.buildkit import Instruction
+from torchkiln.errors import Failed
 from torchkiln.files import remove, write_atomically
 from torchkiln.formats.lock import LockedPackage
 from torchkiln.hashing import hash_data
@@ -41,6 +43,13 @@ class Builder:
         folder = plan.variant.output / subfolder
         self._build(plan, folder, None, add_recipes, options, TORCHKILN_INPUTS=inputs)
         Ledger(self.site.settings.home).note_image(self.site.engine, tag)
+
+    def read_metadata(self, plan: Plan, job: SourceJob, output: Path) -> None:
+        """Pure Python in isolation needs nothing of the earlier steps, which may take an hour."""
+        if job.source.options.isolation and job.source.is_pure_python():
+            with suppress(Failed):  # its backend may yet call a program that a step installs
+                return self.run_source_job(plan.variables_only(job.source.step), job, output)
+        return self.run_source_job(plan, job, output)
 
     def run_source_job(self, plan: Plan, job: SourceJob, output: Path) -> None:
         source = job.source

@@ -58,7 +58,8 @@ def _write_wheels(
     wheels += [built_wheel(step, package) for package in section.added if package.build]
     for wheel in wheels:
         link_or_copy(wheel, folder / wheel.name)
-    write_install_plan(folder, {p.name: p.version for p in section.added}, section.relies_on)
+    versions = {package.name: package.version for package in section.added}
+    write_install_plan(folder, versions, section.relies_on, section.removed)
 
 
 def _write_download(

@@ -115,6 +115,14 @@ class Plan:
             stages.append(stage)
         return self
 
+    def variables_only(self, step: Step) -> "Plan":
+        """The bare base, with the variables that it has when `step` begins."""
+        stages = [
+            replace(stage, steps=[each for each in stage.steps if isinstance(each.step, EnvStep)])
+            for stage in self.before(step).stages
+        ]
+        return replace(self, stages=stages)
+
     def declared_env(self, base_env: dict[str, str]) -> dict[str, str]:
         """The variables that `env` steps set, with their final values."""
         env: dict[str, str] = {}

@@ -1,5 +1,7 @@
 """What is installed in an image, as `inside/inventory.py` reports it."""
 
+import re
+
 from torchkiln.formats.document import Document, Record
 
 
@@ -13,6 +15,17 @@ class Distribution(Record):
     """The shared libraries that it ships."""
     links: list[str] = []
     """The shared libraries that those need."""
+
+    @property
+    def is_cuda_torch(self) -> bool:
+        """For torch. Its libraries tell; without them, its version and its requirements do."""
+        if "libtorch_cpu.so" in self.libraries:
+            return "libtorch_cuda.so" in self.libraries
+        return (
+            "libtorch_cuda.so" in self.libraries + self.links
+            or "+cu" in self.version
+            or any(re.match(r"(nvidia|cuda)[-_]", need) for need in self.requires)
+        )
 
 
 class Inventory(Document):

@@ -1,14 +1,16 @@
 """A variant's lock: its base, and what each `pip` and `uninstall` step changes."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Annotated, ClassVar, Literal
 
+from packaging.utils import canonicalize_name
 from pydantic import StringConstraints
 
 from torchkiln.formats.document import Digest, Document, Record, Sha256
 from torchkiln.hashing import hash_data
 
-BaseKind = Literal["registry", "local", "cpu", "dockerfile"]
+BaseKind = Literal["registry", "local", "cpu", "cuda", "dockerfile"]
 FileName = Annotated[str, StringConstraints(pattern=r"^[^./\\][^/\\]*$")]
 PackageName = Annotated[str, StringConstraints(pattern=r"^[a-z0-9][a-z0-9-]*$")]
 Commit = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{40,64}$")]
@@ -18,7 +20,7 @@ class BasePin(Record):
     kind: BaseKind
     reference: str
     digest: Digest
-    """Of the manifest (registry), the content (local) or the definition (cpu, dockerfile)."""
+    """Of the manifest (registry), the content (local) or the definition (the others)."""
     index_digest: Digest | None = None
     platform: str
     download_bytes: int | None = None
@@ -66,6 +68,16 @@ class LockedPackage(Record):
     """The version that was there before."""
 
 
+class HeldBack(Record):
+    """A package that is older than its newest release."""
+
+    name: str
+    newest: str
+    reason: str
+    fix: str | None = None
+    """The ways out, if a conflict did it and the spec did not ask for it."""
+
+
 class Section(Record):
     requested: list[str]
     added: list[LockedPackage] = []
@@ -73,11 +85,28 @@ class Section(Record):
     relies_on: dict[str, str] = {}
     orphans: list[str] = []
     """Packages that were built for a protected one that this step replaces or removes."""
+    asked: list[str] | None = None
+    """The names of the requested packages. None if the lock does not record its choices."""
+    held_back: list[HeldBack] | None = None
+
+    @property
+    def named(self) -> list[str]:
+        """The packages that were requested, also for a lock that does not record them."""
+        written = (canonicalize_name(re.split(r"[^\w.-]", text)[0]) for text in self.requested)
+        return [name for name in self.asked or written if name in self.versions]
+
+    @property
+    def falls(self) -> list[HeldBack]:
+        return [each for each in self.held_back or () if each.fix]
+
+    @property
+    def versions(self) -> dict[str, str]:
+        return self.relies_on | {package.name: package.version for package in self.added}
 
     @property
     def identity(self) -> str:
         # Without defaults, a field that a later release adds leaves stored locks current.
-        return hash_data(self.model_dump(exclude_defaults=True))
+        return hash_data(self.model_dump(exclude_defaults=True, exclude={"asked", "held_back"}))
 
 
 class Lock(Document):
@@ -93,6 +122,16 @@ class Lock(Document):
     inherited: dict[str, str | None] = {}
     """What the ancestors' steps changed in the base's packages; None is a removal."""
     sections: list[Section]
+    entries: Sha256 | None = None
+    """What `hash_entries` gave when the lock was written. A merge may have lost one since."""
+
+    def hash_entries(self) -> str:
+        sections = [
+            [sorted(section.relies_on), section.removed, {p.name: _tools(p) for p in section.added}]
+            for section in self.sections
+        ]
+        base = [self.base.protected, sorted(self.base.packages), sorted(self.inherited)]
+        return hash_data([base, sections])
 
     @property
     def packages(self) -> dict[str, str]:
@@ -104,6 +143,10 @@ class Lock(Document):
     def fingerprint(self) -> str:
         """What a child's lock depends on."""
         return hash_data([self.checksum, self.base.digest, [s.identity for s in self.sections]])
+
+
+def _tools(package: LockedPackage) -> list[str]:
+    return sorted(tool.name for tool in package.build.tools) if package.build else []
 
 
 def packages_after(start: Mapping[str, str], sections: Iterable[Section]) -> dict[str, str]:

@@ -2,7 +2,10 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+
+from packaging.requirements import InvalidRequirement, Requirement
 
 from torchkiln.errors import BadInput, tail
 from torchkiln.lock.environment import Environment
@@ -10,6 +13,9 @@ from torchkiln.spec.location import Location
 from torchkiln.spec.wanted import Wanted
 
 NO_ISOLATION = "Give it a step of its own, with `build: {isolation: false}`."
+_NEED = (
+    r"(?:(?<=depends on )|(?<=depend on )|(?<= and ))([\w.-]+)(?:\{.*?\})?([<>=!~]\S+)(?! depend)\s"
+)
 
 
 @dataclass(frozen=True)
@@ -18,11 +24,18 @@ class Guard:
 
     cause: str
     fix: str
+    package: str | None = None
+    """Set if uv rewrites the restriction, so that only this name shows in its explanation."""
+
+
+class Unresolvable(BadInput):
+    """A conflict that only uv's own words explain. They are its `detail`."""
 
 
 def would_replace(
     subject: str, name: str, environment: Environment, where: Location, detail: str = ""
 ) -> BadInput:
+    name = environment.provider(name)
     return BadInput(
         f"{subject}, but the base ships {name} {environment.installed[name].version}.",
         "Installing it would replace the base's own build. Choose a version that fits, build "
@@ -56,20 +69,28 @@ def explain(
     for restriction, guard in guards.items():
         if restriction in text:
             return BadInput(f"{subject} {guard.cause}", guard.fix, where=where, detail=detail)
-    for name in environment.protected:
-        needed = re.search(
-            rf"depends? on (?:\S+ and )?({re.escape(name)})(?:\{{.*?\}})?([<>=!~]\S+?),? ", text
-        )
-        if needed and name in environment.installed:
-            needs = f"{subject} needs {needed[1]}{needed[2].rstrip('.')}"
+    for needed in re.finditer(_NEED, text):
+        name, specifier = needed[1], needed[2].rstrip(".,")
+        if environment.is_protected(name) and not _is_met(name, specifier, environment):
+            needs = f"{subject} needs {name}{specifier}"
             return would_replace(needs, name, environment, where, detail)
+    for guard in guards.values():
+        if _position(guard.package, text) >= 0:
+            return BadInput(f"{subject} {guard.cause}", guard.fix, where=where, detail=detail)
     target = environment.target
-    return BadInput(
+    return Unresolvable(
         f"{subject} cannot be resolved for Python {target.python} on {target.platform}.",
         "Check its name and version, and the requirements that it conflicts with.",
         where=where,
         detail=detail,
     )
+
+
+def _is_met(name: str, specifier: str, environment: Environment) -> bool:
+    """uv's explanation also quotes what the base's own packages need of each other."""
+    with suppress(InvalidRequirement):
+        return environment.satisfies(Requirement(name + specifier))
+    return False
 
 
 def _position(name: str | None, text: str) -> int:

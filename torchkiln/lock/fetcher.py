@@ -14,7 +14,8 @@ from torchkiln.hashing import hash_file
 from torchkiln.jobs import map_side_by_side
 from torchkiln.lock.downloads import Downloader
 from torchkiln.lock.git import GitSource
-from torchkiln.lock.indexes import Indexes, host_indexes
+from torchkiln.lock.index_client import IndexClient
+from torchkiln.lock.indexes import host_indexes
 from torchkiln.lock.store import Store
 from torchkiln.spec.requirements import PipRequest
 from torchkiln.spec.settings import Settings
@@ -35,12 +36,12 @@ class Fetcher:
         return Store(self.settings.home / "store")
 
     @cached_property
-    def indexes(self) -> Indexes:
-        return host_indexes(self.settings.ca_bundle).extended(self.request)
+    def client(self) -> IndexClient:
+        return IndexClient(host_indexes(self.settings.ca_bundle).extended(self.request))
 
     @cached_property
     def downloader(self) -> Downloader:
-        return Downloader(self.indexes, self.store)
+        return Downloader(self.client, self.store)
 
     def locate(self, wanted: Wanted) -> Origin:
         """Pin a URL, a git address or a path to what it holds today."""

@@ -1,4 +1,4 @@
-"""Reads and writes a variant's lock, and tells whether it still answers the spec."""
+"""Reads and writes a variant's lock, and tells whether it is up to date with the spec."""
 
 from torchkiln.credentials import without_userinfo
 from torchkiln.files import write_atomically
@@ -6,9 +6,10 @@ from torchkiln.formats.lock import Lock
 from torchkiln.hashing import hash_data
 from torchkiln.lock.fetcher import path_digest
 from torchkiln.lock.sources import options_checksum
+from torchkiln.lock.target import Target
 from torchkiln.spec.location import Location
-from torchkiln.spec.steps import LockedStep, UninstallStep
-from torchkiln.spec.variant import Variant
+from torchkiln.spec.steps import LockedStep, PipStep, UninstallStep
+from torchkiln.spec.variant import VENDOR_NAMES, Variant
 
 
 def lock_name(variant: Variant) -> str:
@@ -29,6 +30,18 @@ def checksum(variant: Variant, platform: str, parent: Lock | None) -> str:
     steps = list(map(_resolution_inputs, variant.locked_steps))
     ancestry = parent.fingerprint if parent else None
     return hash_data([variant.base, platform, ancestry, variant.spec.replace, steps])
+
+
+def lost_entry(variant: Variant, lock: Lock) -> str | None:
+    """What a merge or an editor has taken from a lock that has a section for each step."""
+    target = Target(lock.base.python, glibc="", platform=lock.base.platform)
+    for step, section in zip(variant.locked_steps, lock.sections, strict=True):
+        has = {*section.versions, *(package.origin.address for package in section.added)}
+        has |= {name for name, vendors in VENDOR_NAMES.items() if vendors in has}
+        for wanted in step.request.wanted if isinstance(step, PipStep) else ():
+            if target.applies(wanted.marker) and (wanted.name or wanted.address) not in has:
+                return f"its entry for {wanted.name or wanted.address}"
+    return "an entry" if lock.entries not in (None, lock.hash_entries()) else None
 
 
 def _resolution_inputs(step: LockedStep) -> object:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from urllib.parse import urlsplit
 
 from packaging.requirements import Requirement
 
@@ -11,6 +12,8 @@ from torchkiln.formats.lock import LockedPackage, Origin, Section
 from torchkiln.lock.conflicts import would_replace
 from torchkiln.lock.environment import Environment, requirements_of, without_url
 from torchkiln.lock.fetcher import Fetcher
+from torchkiln.lock.guards import loses_cuda
+from torchkiln.lock.newest import Newest
 from torchkiln.lock.resolver import Resolver
 from torchkiln.lock.source_packages import RunJob, lock_source
 from torchkiln.lock.sources import Source
@@ -41,41 +44,59 @@ class PipSection:
         request = self.step.request
         for wanted in self._wanted:
             self._refuse_replacing(wanted)
-        if names := [wanted.name for wanted in self._wanted if wanted.name and not wanted.address]:
-            self.fetcher.downloader.check_access(names[0])
-        settled, requirements = self._settle()
+        settled, asked = self._settle()
         named = {*settled, *(wanted.name for wanted in self._wanted)}
         limits = [*request.constraints, *(each for each in self.earlier if each.name not in named)]
+        limits = [each for each in limits if each.specifier and self._applies(each)]
         problem = Problem(
             self.environment,
-            requirements,
-            constraints=[
-                f"{c.name}{c.specifier}" for c in limits if c.specifier and self._applies(c)
-            ],
+            [wanted.named(name) + wanted.specifier for name, wanted in asked],
+            constraints=[f"{each.name}{each.specifier}" for each in limits],
             given={name: self._offer(package) for name, package in settled.items()},
             options=self._options + ([] if self.step.dependencies else ["--no-deps"]),
+            keeps_cuda=self.environment.has_cuda and not self._asks_for_cpu,
         )
-        resolution = self._resolver.resolve(problem, self._wanted)
+        newest = Newest(self._resolver, problem, self._wanted, [*self._wanted, *limits])
+        solution = newest.solve()
         added = [
             package
             if package.origin.is_wheel
             else self._lock_source(package.name, package.origin, False)
-            for package in resolution.from_index
+            for package in self._resolver.download(solution, self.environment.target)
         ]
         added = sorted([*added, *settled.values()], key=lambda package: package.name)
         for package in added:
             self._check_hashes(package)
+        later = self.environment.changed({p.name: distribution_of(p, self.fetcher) for p in added})
+        if problem.keeps_cuda and "torch" in solution.new and not later.has_cuda:
+            guard = loses_cuda("torch", solution.new["torch"].version)
+            raise BadInput(f"This step {guard.cause}", guard.fix, where=self.step.where)
+        # Two packages of one module cannot both stay, so the vendor's makes way.
+        displaced = {self.environment.provider(p.name) for p in added} - {p.name for p in added}
         return Section(
             requested=[wanted.text for wanted in request.wanted],
             added=[self._noting_replacement(package) for package in added],
-            relies_on=resolution.relies_on,
+            removed=sorted(displaced),
+            relies_on=solution.relies_on,
+            asked=sorted({later.provider(name) for name, each in asked if each in self._wanted}),
+            held_back=newest.held_back(solution, later),
+        )
+
+    @property
+    def _asks_for_cpu(self) -> bool:
+        """Only the step itself can: neither a parent nor this machine's own indexes do."""
+        request = self.step.request
+        versions = [each.specifier for each in (*self._wanted, *request.constraints)]
+        places = [request.index or "", *request.extra_indexes, *request.find_links]
+        return any("+cpu" in text for text in versions) or any(
+            "cpu" in urlsplit(url).path.split("/") for url in places
         )
 
     @cached_property
     def _wanted(self) -> list[Wanted]:
         return list(filter(self._applies, self.step.request.wanted))
 
-    @property
+    @cached_property
     def _resolver(self) -> Resolver:
         return Resolver(self.fetcher, self.pins, self.upgrades)
 
@@ -86,8 +107,8 @@ class PipSection:
     def _applies(self, wanted: Wanted) -> bool:
         return self.environment.target.applies(wanted.marker)
 
-    def _settle(self) -> tuple[dict[str, LockedPackage], list[str]]:
-        """Lock what uv cannot choose or inspect. Return it, and the step's requirements by name."""
+    def _settle(self) -> tuple[dict[str, LockedPackage], list[tuple[str, Wanted]]]:
+        """Lock what uv cannot choose or inspect. Return it, and each requirement with its name."""
         settled: dict[str, LockedPackage] = {}
         requirements = []
         pending = list(self._wanted)
@@ -101,7 +122,7 @@ class PipSection:
                 self._refuse_replacing(wanted, name := package.name)
                 settled[name] = package
                 pending += self._dependencies_by_url(package, wanted)
-            requirements.append(wanted.named(name) + wanted.specifier)
+            requirements.append((name, wanted))
         return settled, requirements
 
     def _lock_directly(self, wanted: Wanted, named_here: bool) -> LockedPackage:
@@ -126,7 +147,7 @@ class PipSection:
                 [f"{each.name}{each.specifier}" for each in (wanted, *limits)],
                 options=[*self._options, "--no-deps", "--no-binary=:all:"],
             )
-            return self._resolver.resolve(problem, [wanted]).from_index[0].origin
+            return self._resolver.resolve(problem, [wanted])[0].origin
         pinned = (pin.origin for pin in self.pins.values() if pin.origin.address == wanted.address)
         return (not wanted.path and next(pinned, None)) or self.fetcher.locate(wanted)
 
@@ -160,7 +181,7 @@ class PipSection:
 
     def _refuse_replacing(self, wanted: Wanted, name: str | None = None) -> None:
         name = name or wanted.name or ""
-        if name in self.environment.protected and name in self.environment.installed:
+        if self.environment.is_protected(name):
             fits = self.environment.satisfies(Requirement(f"{name}{wanted.specifier}"))
             if wanted.address or self.step.build or not fits:
                 subject = f"This step asks for {wanted.text}"
@@ -189,5 +210,5 @@ class PipSection:
                 )
 
     def _noting_replacement(self, package: LockedPackage) -> LockedPackage:
-        before = self.environment.installed.get(package.name)
+        before = self.environment.installed.get(self.environment.provider(package.name))
         return package.model_copy(update={"replaces": before.version if before else None})

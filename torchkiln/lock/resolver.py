@@ -1,7 +1,8 @@
 """Resolves requirements against an environment, and narrows the problem until no trap is left."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from packaging.version import Version
 
@@ -9,20 +10,25 @@ from torchkiln.errors import BadInput
 from torchkiln.formats.inventory import Distribution
 from torchkiln.formats.lock import LockedPackage, Origin
 from torchkiln.jobs import map_side_by_side
-from torchkiln.lock import torch_floor
-from torchkiln.lock.conflicts import Guard, explain
-from torchkiln.lock.environment import Environment, name_of
+from torchkiln.lock import guards, torch_floor
+from torchkiln.lock.conflicts import explain
 from torchkiln.lock.fetcher import PARALLEL_DOWNLOADS, Fetcher
+from torchkiln.lock.guards import Guards
+from torchkiln.lock.listing import Listing
 from torchkiln.lock.target import Target
 from torchkiln.lock.uv import Choice, NoSolution, Problem, solve
-from torchkiln.lock.wheels import read_wheel
+from torchkiln.lock.wheels import read_wheel, requires_python
 from torchkiln.spec.wanted import Wanted
 
 
 @dataclass(frozen=True)
-class Resolution:
-    from_index: list[LockedPackage]
+class Solution:
+    new: dict[str, Choice]
     relies_on: dict[str, str]
+
+    @property
+    def versions(self) -> dict[str, str]:
+        return self.relies_on | {name: choice.version for name, choice in self.new.items()}
 
 
 @dataclass(frozen=True)
@@ -31,55 +37,102 @@ class Resolver:
     pins: Mapping[str, LockedPackage]
     """From the lock that is being renewed. They are kept where they still fit."""
     upgrades: frozenset[str] = frozenset()
+    _listings: dict[tuple[str, Target], Listing] = field(default_factory=dict)
 
-    def resolve(self, problem: Problem, wanted: Sequence[Wanted] = ()) -> Resolution:
+    def resolve(self, problem: Problem, wanted: Sequence[Wanted] = ()) -> list[LockedPackage]:
+        return self.download(self.solve(problem, wanted), problem.environment.target)
+
+    def solve(self, problem: Problem, wanted: Sequence[Wanted] = ()) -> Solution:
         environment, where = problem.environment, self.fetcher.request.where
         pins = {name: package.version for name, package in self.pins.items()}
-        target = environment.target
-        problem = replace(problem, preferences=pins | dict.fromkeys(self.upgrades, ""))
-        guards: dict[str, Guard] = {}
+        preferences = {**pins, **dict.fromkeys(self.upgrades, ""), **problem.preferences}
+        problem = replace(problem, preferences=preferences)
+        applied: Guards = {}
         while True:
             try:
-                choices = solve(problem, self.fetcher.indexes, self.fetcher.settings.home / "uv")
+                solution = self._ask_uv(problem, wanted)
             except NoSolution as error:
-                raise explain(str(error), wanted, environment, guards, where) from None
-            chosen = {name: choice for name, choice in choices.items() if name not in problem.given}
-            kept = {
-                n
-                for n, choice in chosen.items()
-                if Version(choice.version) == environment.version(n)
-            }
-            new = {name: choice for name, choice in chosen.items() if name not in kept}
-            later = environment.changed({**self._outline(new, target), **problem.given})
-
-            holds, ceilings = _holds(environment, later), _ceilings(environment, later)
-            if not (holds or ceilings):
-                relies_on = {name: environment.installed[name].version for name in sorted(kept)}
-                return Resolution(self._lock_all(new, target), relies_on)
-            for restriction, guard in (holds | ceilings).items():
-                if restriction in guards:  # uv was told, and could not help it
+                raise explain(str(error), wanted, environment, applied, where) from None
+            outline = self._outline(solution, environment.target)
+            later = environment.changed({**outline, **problem.given})
+            holds = guards.keep_dependents_working(environment, later)
+            limits = guards.keep_torch_on(environment, later) | self._unfit(solution, problem)
+            if not (holds or limits):
+                return solution
+            for restriction, guard in (holds | limits).items():
+                if restriction in applied:  # uv was told, and could not help it
                     raise BadInput(f"This step {guard.cause}", guard.fix, where=where)
-            guards |= holds | ceilings
+            applied |= holds | limits
             problem = replace(
                 problem,
                 requirements=[*problem.requirements, *holds],
-                constraints=[*problem.constraints, *ceilings],
+                constraints=[*problem.constraints, *limits],
             )
 
-    def _outline(self, new: Mapping[str, Choice], target: Target) -> dict[str, Distribution]:
+    def download(self, solution: Solution, target: Target) -> list[LockedPackage]:
+        return map_side_by_side(
+            lambda pair: self._lock(target, *pair), list(solution.new.items()), PARALLEL_DOWNLOADS
+        )
+
+    def listing(self, name: str, target: Target) -> Listing:
+        if (name, target) not in self._listings:
+            self._listings[name, target] = Listing.of(name, self.fetcher.client.links(name), target)
+        return self._listings[name, target]
+
+    def _ask_uv(self, problem: Problem, wanted: Sequence[Wanted]) -> Solution:
+        client, environment = self.fetcher.client, problem.environment
+        asked = [each.name for each in wanted if each.name and not each.address]
+        map_side_by_side(client.links, asked, PARALLEL_DOWNLOADS)
+        indexes = client.indexes
+        choices = solve(problem, indexes, self.fetcher.settings.home / "uv")
+        chosen = {name: choice for name, choice in choices.items() if name not in problem.given}
+        kept = {n for n, each in chosen.items() if Version(each.version) == environment.version(n)}
+        new = {name: choice for name, choice in chosen.items() if name not in kept}
+        map_side_by_side(client.links, list(new), PARALLEL_DOWNLOADS)
+        if client.indexes != indexes:  # an index asked for a login that uv did not have
+            return self._ask_uv(problem, wanted)
+        return Solution(
+            {name: self._as_pip_would(name, each, problem, wanted) for name, each in new.items()},
+            {n: environment.installed[n].version for n in sorted(map(environment.provider, kept))},
+        )
+
+    def _as_pip_would(
+        self, name: str, choice: Choice, problem: Problem, wanted: Sequence[Wanted]
+    ) -> Choice:
+        """uv takes a version's files from one index, and pip the best of them all."""
+        hashes = {digest for each in wanted if each.name == name for digest in each.hashes}
+        listing = self.listing(name, problem.environment.target)
+        best = listing.best_wheel(Version(choice.version), hashes, choice.url)
+        if not best or "--no-binary=:all:" in problem.options:
+            return choice
+        return Choice(choice.version, best.link.url_without_fragment, best.sha256)
+
+    def _unfit(self, solution: Solution, problem: Problem) -> Guards:
+        def of(name: str, choice: Choice) -> Guards:
+            target, version = problem.environment.target, Version(choice.version)
+            listing = self.listing(name, target)
+            if problem.keeps_cuda and (found := guards.keep_cuda(name, version, listing)):
+                return found
+            needs = listing.requires_python(version)
+            if needs is None and choice.url.endswith(".whl"):  # a folder of wheels does not say
+                needs = requires_python(self._file(target, name, choice))
+            return guards.fit_python(name, version, needs, listing)
+
+        pairs = list(solution.new.items())
+        found = map_side_by_side(lambda pair: of(*pair), pairs, PARALLEL_DOWNLOADS)
+        return {restriction: guard for each in found for restriction, guard in each.items()}
+
+    def _outline(self, solution: Solution, target: Target) -> dict[str, Distribution]:
         """Enough of the new packages to find traps, without downloading more than one."""
-        outline = {name: Distribution(version=choice.version) for name, choice in new.items()}
-        if (choice := new.get(torch_floor.PACKAGE)) and choice.url.endswith(".whl"):
-            origin = self._lock(target, torch_floor.PACKAGE, choice).origin
-            _, outline[torch_floor.PACKAGE] = read_wheel(
-                self.fetcher.fetch(torch_floor.PACKAGE, origin)
-            )
+        outline = {name: Distribution(version=each.version) for name, each in solution.new.items()}
+        if (choice := solution.new.get(name := torch_floor.PACKAGE)) and choice.url.endswith(
+            ".whl"
+        ):
+            _, outline[name] = read_wheel(self._file(target, name, choice))
         return outline
 
-    def _lock_all(self, new: Mapping[str, Choice], target: Target) -> list[LockedPackage]:
-        return map_side_by_side(
-            lambda name: self._lock(target, name, new[name]), list(new), PARALLEL_DOWNLOADS
-        )
+    def _file(self, target: Target, name: str, choice: Choice) -> Path:
+        return self.fetcher.fetch(name, self._lock(target, name, choice).origin)
 
     def _lock(self, target: Target, name: str, choice: Choice) -> LockedPackage:
         pin = self.pins.get(name)
@@ -97,34 +150,3 @@ def _still_fits(pin: LockedPackage, choice: Choice, target: Target) -> bool:
     origin, wants_wheel = pin.origin, choice.url.endswith(".whl")
     same = (pin.version, origin.kind, origin.is_wheel) == (choice.version, "index", wants_wheel)
     return same and (not wants_wheel or target.rank(origin.file or "") is not None)
-
-
-def _holds(now: Environment, later: Environment) -> dict[str, Guard]:
-    """Pin each package that the change would break, so that uv has to keep it working."""
-    holds = {}
-    for name, requirement in now.broken_in(later).items():
-        needed = name_of(requirement)
-        if needed not in now.replaceable and now.version(name):
-            holds[f"{name}=={now.version(name)}"] = Guard(
-                f"would change {needed} to {later.version(needed)}, but {name} "
-                f"{now.version(name)}, which is installed, needs {needed}{requirement.specifier}.",
-                f"Choose a version that fits, name a newer {name} in this step, "
-                f"or `uninstall` {name} before it.",
-            )
-    return holds
-
-
-def _ceilings(now: Environment, later: Environment) -> dict[str, Guard]:
-    name, torch = torch_floor.PACKAGE, later.version("torch")
-    unchanged = all(now.installed.get(n) is later.installed.get(n) for n in (name, "torch"))
-    if unchanged or not (torch and later.version(name)):
-        return {}
-    if not (limit := torch_floor.first_too_new(later.installed[name], torch)):
-        return {}
-    release, floor = limit
-    guard = Guard(
-        f"would turn PyTorch off: from {release} on, {name} needs torch {floor} or later, "
-        f"and this image has torch {torch}.",
-        f"Use `{name}<{release}` for this variant, or a newer base.",
-    )
-    return {f"{name}<{release}": guard}

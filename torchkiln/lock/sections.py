@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from torchkiln import terminal
 from torchkiln.errors import BadInput
 from torchkiln.formats.inventory import Inventory
 from torchkiln.formats.lock import Lock, LockedBase, LockedPackage, Section
@@ -13,11 +12,12 @@ from torchkiln.lock.environment import Environment, name_of
 from torchkiln.lock.fetcher import Fetcher
 from torchkiln.lock.pip_section import PipSection, distribution_of
 from torchkiln.lock.protection import linked_against
+from torchkiln.lock.side_effects import tell_side_effects
 from torchkiln.lock.sources import SourceJob
 from torchkiln.lock.target import Target
 from torchkiln.spec.settings import Settings
 from torchkiln.spec.steps import LockedStep, PipStep, UninstallStep
-from torchkiln.spec.variant import Variant, matches
+from torchkiln.spec.variant import Variant, names_package
 from torchkiln.spec.wanted import Wanted
 
 
@@ -81,7 +81,7 @@ def lock_sections(
         later = _after(step, section, environment, settings)
         if is_own:
             section = section.model_copy(update={"orphans": _orphans(section, environment, later)})
-            _tell_side_effects(step, section, environment, later)
+            tell_side_effects(variant, step, section, environment, later)
         wanted = step.request.wanted if isinstance(step, PipStep) else []
         overruled = {*section.removed, *(each.name for each in wanted)}
         earlier = [*(each for each in earlier if each.name not in overruled), *wanted]
@@ -94,11 +94,12 @@ def _after(step: LockedStep, section: Section, now: Environment, settings: Setti
     if isinstance(step, UninstallStep):
         return now.changed({}, section.removed)
     fetcher = Fetcher(settings, step.request)
-    return now.changed({each.name: distribution_of(each, fetcher) for each in section.added})
+    added = {each.name: distribution_of(each, fetcher) for each in section.added}
+    return now.changed(added, section.removed)
 
 
 def _uninstall_section(step: UninstallStep, environment: Environment) -> Section:
-    removed = sorted(name for name in environment.installed if matches(name, step.uninstall))
+    removed = sorted(name for name in environment.installed if names_package(step.uninstall, name))
     if protected := [name for name in removed if name in environment.protected]:
         raise BadInput(
             f"This would remove the base's own {', '.join(protected)}.",
@@ -111,30 +112,7 @@ def _uninstall_section(step: UninstallStep, environment: Environment) -> Section
 def _orphans(section: Section, now: Environment, later: Environment) -> list[str]:
     changed = {*section.removed, *(package.name for package in section.added)}
     gone = changed.intersection(now.replaceable)
-    pinned = [name for name, needs in now.broken_in(later).items() if name_of(needs) in gone]
+    pinned = [
+        name for name, needs in now.broken_in(later).items() if now.provider(name_of(needs)) in gone
+    ]
     return sorted({*linked_against(now.installed, gone), *pinned} - changed)
-
-
-def _tell_side_effects(
-    step: LockedStep, section: Section, now: Environment, later: Environment
-) -> None:
-    def warn(text: str) -> None:
-        terminal.warn(f"{step.where}: {text}")
-
-    if section.orphans:
-        warn(
-            f"This orphans {', '.join(section.orphans)}: the base built them for the package "
-            "that goes. `uninstall` them, or build them again from source."
-        )
-    for name, needs in now.broken_in(later).items():
-        if name not in section.orphans:
-            warn(f"{name} needs {needs}, which this step takes away.")
-    for package in section.added:
-        if package.replaces and not now.installed[package.name].has_record:
-            warn(
-                f"The base's {package.name} {package.replaces} has no RECORD, so pip could not "
-                f"upgrade it. {package.version} is installed in front of it."
-            )
-    for pattern in step.uninstall if isinstance(step, UninstallStep) else []:
-        if not any(matches(name, [pattern]) for name in section.removed):
-            warn(f"Neither the base nor a `pip` step has {pattern}; it is removed if it is there.")

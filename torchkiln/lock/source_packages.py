@@ -70,4 +70,4 @@ def _resolve_tools(
     if not needs:
         return []
     problem = Problem(environment, needs, options=["--only-binary=:all:"])
-    return Resolver(source.fetcher, {}).resolve(problem).from_index
+    return Resolver(source.fetcher, {}).resolve(problem)

@@ -5,6 +5,7 @@ import shutil
 import tomllib
 from dataclasses import dataclass, field
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
 from torchkiln import processes
@@ -18,6 +19,7 @@ from torchkiln.spec.steps import BuildOptions, PipStep
 from torchkiln.spec.trees import Tree
 
 _LEGACY = {"requires": ["setuptools>=40.8"], "build-backend": "setuptools.build_meta:__legacy__"}
+_COMPILED = {".c", ".cc", ".cpp", ".cxx", ".cu", ".pyx", ".rs", ".go", ".f", ".f90"}
 
 
 def patch_files(step: PipStep) -> list[Path]:
@@ -58,6 +60,12 @@ class Source:
         for patch in patch_files(self.step) if self.takes_options else []:
             self._apply(patch, folder)
         return self._build_system(folder / (self.origin.subdirectory or ""))
+
+    def is_pure_python(self) -> bool:
+        """A package that compiles may look at the image's libraries to say what it needs."""
+        with TemporaryDirectory(prefix="torchkiln-") as scratch:
+            self.unpack(folder := Path(scratch) / "source")
+            return not any(file.suffix in _COMPILED for file in folder.rglob("*"))
 
     def _apply(self, patch: Path, folder: Path) -> None:
         # Inside another repository, git would skip the patch without a word.

@@ -1,16 +1,19 @@
 """The Python and the platform of a base, which are rarely the host's."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 
 from packaging import tags
 from packaging.markers import Marker
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 
 _MACHINES = {"linux/amd64": "x86_64", "linux/arm64": "aarch64"}
 _GLIBC_KNOWN_TO_UV = (17, 28, *range(31, 41))
+_OLD_NAMES = {17: ["manylinux2014"], 12: ["manylinux2010"], 5: ["manylinux1"]}
 
 
 @dataclass(frozen=True)
@@ -29,15 +32,21 @@ class Target:
 
     @property
     def best_tag(self) -> str:
-        return str(next(iter(self._ranks)))
+        """The one that uv prefers. Unlike pip, it puts plain `linux` last."""
+        return str(next(tag for tag in self._ranks if tag.platform.startswith("manylinux")))
 
     def rank(self, wheel: str) -> int | None:
-        """Lower is better. None if the wheel does not run here."""
+        """Lower is better, in pip's order. None if the wheel does not run here."""
         try:
             offered = parse_wheel_filename(wheel)[3]
         except InvalidWheelFilename:
             return None
         return min((self._ranks[tag] for tag in offered if tag in self._ranks), default=None)
+
+    def has_python(self, requires_python: str | None) -> bool:
+        with suppress(InvalidSpecifier):  # pip ignores one that it cannot read, too
+            return SpecifierSet(requires_python or "").contains(self.python, prereleases=True)
+        return True
 
     def applies(self, marker: Marker | None, extras: Iterable[str] = ()) -> bool:
         facts = {
@@ -62,8 +71,9 @@ class Target:
 
     @cached_property
     def _ranks(self) -> dict[tags.Tag, int]:
-        names = [f"manylinux_2_{minor}" for minor in range(self._glibc_minor, 4, -1)]
-        names += ["manylinux2014", "manylinux2010", "manylinux1", "linux"]
+        names = ["linux"]
+        for glibc in range(self._glibc_minor, 4, -1):
+            names += [f"manylinux_2_{glibc}", *_OLD_NAMES.get(glibc, [])]
         platforms = [f"{name}_{self.machine}" for name in names]
         major, minor = map(int, self.python.split(".")[:2])
         interpreter = f"cp{major}{minor}"

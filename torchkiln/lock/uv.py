@@ -43,6 +43,8 @@ class Problem:
     given: Mapping[str, Distribution] = field(default_factory=dict)
     """Packages that are settled already, because they come from a URL, a path or a source build."""
     options: Sequence[str] = ()
+    keeps_cuda: bool = False
+    """No CPU build may be chosen."""
 
 
 @dataclass(frozen=True)
@@ -89,13 +91,11 @@ def _write_inputs(problem: Problem, indexes: Indexes, folder: Path) -> None:
     environment, stubs = problem.environment, folder / "installed"
     stubs.mkdir()
     constraints, preferences = list(problem.constraints), {}
-    offered = {
-        n: environment.as_offered(n) for n in environment.installed if environment.version(n)
-    }
+    offered = {n: environment.as_offered(n) for n in environment.names if environment.version(n)}
     for name, distribution in {**offered, **problem.given}.items():
         stub = write_stub(stubs, name, distribution, environment.target.best_tag)
         preferences[name] = distribution.version
-        if name in problem.given or name in environment.protected:
+        if name in problem.given or environment.is_protected(name):
             constraints.append(f"{name} @ {stub.as_uri()}")
     # In a file, because an index's address may hold a password, and argv is public.
     places = [

@@ -2,6 +2,8 @@
 
 import re
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from email.parser import Parser
 from pathlib import Path
 
@@ -10,6 +12,7 @@ from packaging.version import Version
 
 from torchkiln.errors import BadInput
 from torchkiln.formats.inventory import Distribution
+from torchkiln.inside.elf import LIBRARY_NAME
 
 
 def parse_metadata(text: str) -> tuple[str, Distribution]:
@@ -22,10 +25,24 @@ def parse_metadata(text: str) -> tuple[str, Distribution]:
 
 
 def read_wheel(path: Path) -> tuple[str, Distribution]:
+    with _opened(path) as (metadata, files):
+        name, found = parse_metadata(metadata)
+    libraries = {file.rpartition("/")[2] for file in files if LIBRARY_NAME.search(file)}
+    return name, found.model_copy(update={"libraries": sorted(libraries)})
+
+
+def requires_python(wheel: Path) -> str | None:
+    with _opened(wheel) as (metadata, _):
+        return Parser().parsestr(metadata, headersonly=True).get("Requires-Python")
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[str, list[str]]]:
+    """The wheel's METADATA, and the names of its files."""
     try:
         with zipfile.ZipFile(path) as wheel:
             [name] = (n for n in wheel.namelist() if re.fullmatch(r"[^/]+-info/METADATA", n))
-            return parse_metadata(wheel.read(name).decode(errors="replace"))
+            yield wheel.read(name).decode(errors="replace"), wheel.namelist()
     except (zipfile.BadZipFile, ValueError) as error:
         raise BadInput(f"{path.name} is not a whole wheel: {error}.", "Get it again.") from None
 

@@ -11,14 +11,16 @@ from packaging.utils import canonicalize_name
 from torchkiln.errors import BadInput
 from torchkiln.formats.levels import Level
 from torchkiln.formats.results import Floor, SpeedRules, Waiver
+from torchkiln.spec.builtin_bases import BUILTIN_BASES, BuiltinBase
 from torchkiln.spec.image import ImageSpec, VariantSpec
 from torchkiln.spec.location import Location
 from torchkiln.spec.steps import LockedStep, Step
 from torchkiln.spec.validation import suggest
 
-CPU_BASE = "cpu"
 DEFAULT_VARIANT = "default"
 LOCK_SUFFIX = ".lock.json"
+# NGC's name for a package that it builds itself. Both install the same module.
+VENDOR_NAMES = {"triton": "pytorch-triton"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +31,7 @@ class Variant:
     where: Location
     parent: "Variant | None"
     base: str
-    """An image reference, `cpu`, or the path of an adopted Dockerfile."""
+    """An image reference, `cpu`, `cuda`, or the path of an adopted Dockerfile."""
     platform: str | None
     certify: Level
     args: dict[str, str]
@@ -41,6 +43,10 @@ class Variant:
     def lineage(self) -> list["Variant"]:
         """The oldest ancestor first, this variant last."""
         return [*self.parent.lineage, self] if self.parent else [self]
+
+    @property
+    def builtin_base(self) -> BuiltinBase | None:
+        return None if self.lineage[0].spec.dockerfile else BUILTIN_BASES.get(self.base)
 
     @property
     def steps(self) -> list[Step]:
@@ -80,9 +86,15 @@ class Variant:
 
     @property
     def waivers(self) -> list[Waiver]:
-        """A child has its parent's layers, and so its waivers. The nearest for a check counts."""
-        written = {waiver.check: waiver for part in self._parts for waiver in part.waivers}
-        return [Waiver(**waiver.model_dump()) for waiver in written.values()]
+        """A child has its parent's layers, and so its waivers.
+
+        The nearest for a check counts, but those that name different things add up.
+        """
+        kept: list[Waiver] = []
+        for written in (waiver for part in self._parts for waiver in part.waivers):
+            new = Waiver(**written.model_dump())
+            kept = [*(old for old in kept if not _supersedes(new, old)), new]
+        return kept
 
     @property
     def speed(self) -> SpeedRules:
@@ -106,11 +118,22 @@ class Variant:
         return next((value for value in values if value is not None), None)
 
     def may_replace(self, package: str) -> bool:
-        return any(matches(package, each.spec.replace) for each in self.lineage)
+        return any(names_package(each.spec.replace, package) for each in self.lineage)
+
+
+def _supersedes(new: Waiver, old: Waiver) -> bool:
+    are_distinct = new.only and old.only and not set(old.only) <= set(new.only)
+    return new.check == old.check and not are_distinct
 
 
 def matches(package: str, patterns: list[str]) -> bool:
     return any(fnmatchcase(package, canonicalize_name(pattern)) for pattern in patterns)
+
+
+def names_package(patterns: list[str], package: str) -> bool:
+    """By its own name, or by the usual name of what a vendor has renamed."""
+    usual = [name for name, vendors in VENDOR_NAMES.items() if vendors == package]
+    return any(matches(name, patterns) for name in (package, *usual))
 
 
 def variants_of(
@@ -130,7 +153,8 @@ def variants_of(
         if parent and platform not in (None, parent.platform):
             fix = f"Give {parent.image} a variant with that platform."
             raise BadInput(f"{image}:{name} has its parent's platform.", fix, where=place)
-        usual: Level = parent.certify if parent else "cpu" if base == CPU_BASE else "gpu"
+        foundation = parent or BUILTIN_BASES.get(base)
+        usual: Level = foundation.certify if foundation else "gpu"
         args = (parent.args if parent else {}) | spec.args | own.args
         variants[name] = Variant(
             image=image,

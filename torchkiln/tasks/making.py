@@ -28,10 +28,13 @@ def status(run: Run, json: bool = False) -> None:
     selects=True,
     upgrade="Take the base's present digest and the newest packages.",
     upgrade_package="Take the newest version of this package alone. Repeatable.",
+    strict="Fail if a conflict holds a package that the spec names below its newest version.",
 )
-def lock(run: Run, upgrade: bool = False, upgrade_package: Sequence[str] = ()) -> None:
+def lock(
+    run: Run, upgrade: bool = False, upgrade_package: Sequence[str] = (), strict: bool = False
+) -> None:
     """Pin the base and resolve the Python packages against it."""
-    tables.show_locks(lock_all(run, upgrade, upgrade_package))
+    tables.show_locks(lock_all(run, upgrade, upgrade_package, strict))
 
 
 @kiln_task(selects=True)

@@ -6,7 +6,7 @@ from torchkiln import terminal
 from torchkiln.certify.verdict import Verdict, best_hardware
 from torchkiln.engine import Engine
 from torchkiln.formats.levels import reaches
-from torchkiln.formats.lock import Lock
+from torchkiln.formats.lock import Lock, Section
 from torchkiln.formats.results import Check, Results
 from torchkiln.launch.docker import command_line
 from torchkiln.pipeline.publishing import Published
@@ -43,6 +43,20 @@ def show_locks(locks: Mapping[Variant, list[Lock]]) -> None:
     ]
     if rows:
         terminal.show_table("Locks", ["Image", "Base", "Packages added"], rows)
+    for variant, (*_, lock) in locks.items():
+        if choices := [row for section in lock.sections for row in _choices(section)]:
+            header = ["Package", "Version", "Before", "Newest", "Held back"]
+            terminal.show_table(f"Chosen for {variant}", header, choices)
+
+
+def _choices(section: Section) -> list[list[str]]:
+    """The packages that the step names, and the installed ones that it moves."""
+    before = {package.name: package.replaces for package in section.added if package.replaces}
+    held = {each.name: [each.newest, each.reason] for each in section.held_back or ()}
+    return [
+        [name, section.versions[name], before.get(name, ""), *held.get(name, ["", ""])]
+        for name in dict.fromkeys([*section.named, *before])
+    ]
 
 
 def show_image_checks(name: str, all_results: list[Results], verdict: Verdict) -> None:

@@ -1,0 +1,109 @@
+"""Reads package indexes, with pip's certificates and credentials."""
+
+import base64
+import logging
+import ssl
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, cast
+from urllib.parse import quote, urlsplit
+
+import httpx2
+from unearth import collector
+from unearth.auth import MultiDomainBasicAuth
+from unearth.fetchers import PyPIClient
+from unearth.link import Link
+
+from torchkiln.credentials import conceal, without_userinfo
+from torchkiln.errors import KilnError, Unavailable
+from torchkiln.lock.indexes import Indexes
+
+_SECONDS = 180
+_JSON = "application/vnd.pypi.simple.v1+json"
+
+logging.getLogger("unearth").setLevel(logging.ERROR)  # it warns of each index that lacks a name
+
+
+class IndexClient:
+    def __init__(self, indexes: Indexes):
+        self._indexes = indexes
+        self._with_login: dict[str, str] = {}
+        self._links: dict[str, list[Link]] = {}
+        context = ssl.create_default_context(cafile=indexes.certificates)
+        if indexes.client_certificate:
+            context.load_cert_chain(indexes.client_certificate)
+        known = [*indexes.urls, *indexes.find_links]
+        plain = [urlsplit(without_userinfo(url)).netloc for url in known if url[:5] == "http:"]
+        self.http = PyPIClient(
+            verify=context,
+            trusted_hosts=[*indexes.trusted_hosts, *plain],
+            auth=MultiDomainBasicAuth(prompting=False, index_urls=known),
+            proxy=indexes.proxy,
+            timeout=_SECONDS,
+            follow_redirects=True,
+        )
+
+    @property
+    def indexes(self) -> Indexes:
+        """With the logins that have worked so far in their addresses, since uv asks no keyring."""
+        urls = tuple(self._with_login.get(url, url) for url in self._indexes.urls)
+        return replace(self._indexes, urls=urls)
+
+    def links(self, project: str) -> list[Link]:
+        """Every index has to answer: uv skips one that refuses it, and takes a public namesake."""
+        if project not in self._links:
+            problems: list[KilnError] = []
+            links = list(self.search(project, problems))
+            if problems:
+                raise problems[0]
+            self._links[project] = links
+        return self._links[project]
+
+    def search(self, project: str, problems: list[KilnError]) -> Iterator[Link]:
+        """The local disk comes first. A place that fails adds to `problems`."""
+        places = [(url, True) for url in self._indexes.find_links]
+        places += [(url, False) for url in self._indexes.urls]
+        for url, is_flat in sorted(places, key=lambda place: not place[0].startswith("file:")):
+            page = url if is_flat else f"{url.rstrip('/')}/{project}/"
+            try:
+                if is_flat or url.startswith("file:"):
+                    client = cast(Any, self.http)
+                    yield from collector.collect_links_from_location(client, Link(page), is_flat)
+                else:
+                    yield from self._read_page(url, page)
+            except (httpx2.HTTPError, httpx2.InvalidURL, ValueError) as error:
+                problems.append(unreachable(url, error))
+            except Unavailable as problem:
+                problems.append(problem)
+
+    def _read_page(self, index: str, page: str) -> list[Link]:
+        answer = self.http.get(page, headers={"Accept": f"{_JSON}, text/html; q=0.1"})
+        status, asked = answer.status_code, [each.request for each in (*answer.history, answer)]
+        logins = [r.headers.get("Authorization") for r in asked if r.url.host == asked[0].url.host]
+        login = next(filter(None, reversed(logins)), None)
+        # Without a login, 403 is how an index on S3 says "not here".
+        if status == 401 or (status == 403 and login):
+            cause = f"{without_userinfo(index)} refuses the login with HTTP {status}."
+            raise Unavailable(cause, "Check the credentials for this index.")
+        if answer.is_server_error or status == 429:
+            raise unreachable(index, f"HTTP {status}")
+        if login:
+            self._with_login[index] = _with_login(index, login)
+        if not answer.is_success:
+            return []
+        kind = answer.headers.get("Content-Type", "")
+        parse = collector.parse_json_response if _JSON in kind else collector.parse_html_page
+        return list(parse(collector.IndexPage(Link(str(answer.url)), answer.content, None, kind)))
+
+
+def unreachable(url: str, reason: object) -> Unavailable:
+    return Unavailable(
+        f"{without_userinfo(url)} cannot be fetched: {reason}.",
+        "Check the network, and `pip config list`.",
+    )
+
+
+def _with_login(url: str, header: str) -> str:
+    user, _, password = base64.b64decode(header.removeprefix("Basic ")).decode().partition(":")
+    login = f"{quote(user, safe='')}:{quote(conceal(password), safe='')}"
+    return without_userinfo(url).replace("://", f"://{login}@", 1)

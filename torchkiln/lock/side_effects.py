@@ -1,0 +1,89 @@
+"""Warns of what a locked step does that its author may not expect."""
+
+import re
+from collections.abc import Iterator
+
+from packaging.utils import canonicalize_name
+
+from torchkiln import terminal
+from torchkiln.formats.lock import Section
+from torchkiln.lock.environment import Environment
+from torchkiln.spec.steps import LockedStep, PipStep, UninstallStep
+from torchkiln.spec.variant import Variant, names_package
+
+_CUDA_SUFFIX = re.compile(r"-cu\d+$")
+
+
+def tell_side_effects(
+    variant: Variant, step: LockedStep, section: Section, now: Environment, later: Environment
+) -> None:
+    texts = [*_on_the_base(variant, section, now, later), *_not_as_asked(step, section, later)]
+    for text in [*(f"{step.where}: {text}" for text in texts), *falls(step, section)]:
+        terminal.warn(text)
+
+
+def falls(step: LockedStep, section: Section) -> list[str]:
+    """The packages that a conflict holds back, each with its line, the cause and the ways out."""
+    places = {w.name: w.where for w in step.request.wanted} if isinstance(step, PipStep) else {}
+    return [
+        f"{places.get(fall.name, step.where)}: {fall.name} {section.versions[fall.name]} was "
+        f"chosen, and the newest is {fall.newest}. {fall.reason}\n{fall.fix}"
+        for fall in section.falls
+    ]
+
+
+def _on_the_base(
+    variant: Variant, section: Section, now: Environment, later: Environment
+) -> Iterator[str]:
+    changed = {*section.removed, *(p.name for p in section.added if p.replaces)}
+    for name in sorted(changed.intersection(now.replaceable)):
+        if not names_package(variant.spec.replace, name):
+            giver = next(v for v in variant.lineage if names_package(v.spec.replace, name))
+            yield (
+                f"This {'replaces' if name in later.installed else 'removes'} {name} "
+                f"{now.installed[name].version}, which only the `replace` of {giver.image} "
+                f"allows. If you mean it, give {variant.image} `replace: [{name}]` too."
+            )
+    if now.has_cuda and not later.has_cuda and not _is_built(section, "torch"):
+        yield f"torch {later.version('torch')} has no CUDA, so this image can use no GPU."
+    if section.orphans:
+        yield (
+            f"This orphans {', '.join(section.orphans)}: the base built them for the package "
+            "that goes. `uninstall` them, or build them again from source."
+        )
+    for name, needs in now.broken_in(later).items():
+        if name not in section.orphans:
+            yield f"{name} needs {needs}, which this step takes away."
+    for package in section.added:
+        family = _CUDA_SUFFIX.sub("-cu", package.name)
+        for rival in (n for n in now.protected if n != package.name and n in later.installed):
+            if family != package.name and _CUDA_SUFFIX.sub("-cu", rival) == family:
+                yield (
+                    f"This brings {package.name}, which overwrites the base's {rival}. "
+                    "Find the package that needs it, and take its build for this image's CUDA."
+                )
+        if (before := now.installed.get(package.name)) and not before.has_record:
+            yield (
+                f"The base's {package.name} {package.replaces} has no RECORD, so pip could not "
+                f"upgrade it. {package.version} is installed in front of it."
+            )
+
+
+def _is_built(section: Section, name: str) -> bool:
+    return any(package.name == name and package.build for package in section.added)
+
+
+def _not_as_asked(step: LockedStep, section: Section, later: Environment) -> Iterator[str]:
+    if isinstance(step, UninstallStep):
+        for pattern in step.uninstall:
+            if not any(names_package([pattern], name) for name in section.removed):
+                yield (
+                    f"Neither the base nor a `pip` step has {pattern}; "
+                    "it is removed if it is there."
+                )
+        return
+    for wanted in (each for each in step.request.wanted if each.name in (section.asked or ())):
+        found = later.installed[wanted.name or ""]
+        has = set(map(canonicalize_name, found.extras))
+        for extra in sorted(set(map(canonicalize_name, wanted.extras)) - has):
+            yield f"{wanted.name} {found.version} has no extra `{extra}`, so it adds nothing."
