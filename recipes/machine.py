@@ -89,13 +89,20 @@ def ask_torch() -> Machine:
         versions["cuda"] = torch.version.cuda
         # A broken library is for its recipe to report, with the cause.
         with suppress(Exception):
-            versions["cudnn"] = str(int(torch.backends.cudnn.version() or ""))
+            if packed := torch.backends.cudnn.version():
+                versions["cudnn"] = cudnn_version(packed)
         with suppress(Exception):
             versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     cards = map(torch.cuda.get_device_properties, range(count))
     gpus = (Gpu(card.name, f"{card.major}.{card.minor}", card.total_memory >> 20) for card in cards)
     return Machine(tuple(gpus), versions)
+
+
+def cudnn_version(packed: int) -> str:
+    """torch gives 9.24.0 as 92400, and 8.9.7 as 8907."""
+    major, rest = divmod(packed, 10000 if packed >= 90000 else 1000)
+    return f"{major}.{rest // 100}.{rest % 100}"
 
 
 def _version(library: str) -> str | None:

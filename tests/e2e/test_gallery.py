@@ -5,6 +5,7 @@ Those of a launch are in test_gallery_launch.py, and those of training in test_g
 """
 
 import json
+import re
 from functools import cache
 
 import pytest
@@ -102,6 +103,31 @@ def test_what_the_base_already_has_is_inherited(examined, gallery):
     assert {name: check["status"] for name, check in checks.items()} == dict.fromkeys(
         names, "inherited"
     )
+
+
+def test_the_printed_waiver_excuses_what_it_names_and_nothing_else(gallery):
+    def write(more, waivers=""):
+        run = f". /opt/plant.sh; echo 1/0 > $SITE/shy.py; echo {TOKEN} > /opt/sample; {more}"
+        steps = json.dumps([{"run": run}])
+        gallery.spec(f"base: torchkiln/gallery:default\nsteps: {steps}\n{waivers}", "waived")
+
+    command = (
+        "build",
+        "test",
+        "--image",
+        "waived",
+        "--json",
+        *only(["packages-import", "no-secrets"]),
+    )
+    write("true")
+    waivers = re.search(r"(?m)^waivers:\n(  .*\n)+", gallery(*command, status=1).err)[0]
+    assert re.findall("only: (.*)", waivers) == ['["shy"]', '["/opt/sample"]']
+    write("true", waivers)
+    assert {check["status"] for check in checks_of(gallery(*command)).values()} == {"waived"}
+    write("echo 1/0 > $SITE/broken.py; cp /opt/sample /opt/real", waivers)
+    checks = checks_of(gallery(*command, status=1))
+    assert [check["culprits"] for check in checks.values()] == [["broken"], ["/opt/real"]]
+    assert "shy" not in checks["packages-import"]["message"]
 
 
 def test_what_only_looks_like_a_fault_raises_no_alarm(gallery):

@@ -10,6 +10,8 @@ import pytest
 
 from torchkiln.formats.certificate import MEDIA_TYPE
 
+IMAGES = ("pytorch", "nlp", "llm")
+
 
 def tag_starting(repository, prefix):
     [tag] = (tag for tag in repository.tags() if tag.startswith(prefix))
@@ -18,15 +20,15 @@ def tag_starting(repository, prefix):
 
 def test_variants_that_need_a_gpu_are_left_out_and_named(shipped):
     assert re.search(
-        r"Leaving out pytorch:24\.02, .*nlp:26\.10: `certify: gpu`", shipped.first_run.err
+        r"Leaving out pytorch:24\.02, .*nlp:26\.10, .*llm:cuda: `certify: gpu`",
+        shipped.first_run.err,
     )
-    assert (
-        sorted(path.name for path in shipped.root.glob("images/*/*.lock.json"))
-        == ["cpu.lock.json"] * 2
-    )
+    assert {path.name for path in shipped.root.glob("build/*/*/")} == {"cpu"}
+    names = shipped.lock("llm", "cpu").packages
+    assert [name for name in names if re.match("nvidia|cuda|triton", name)] == []
 
 
-@pytest.mark.parametrize("image", ["pytorch", "nlp"])
+@pytest.mark.parametrize("image", IMAGES)
 def test_candidate_certificate_release_and_alias_are_written(shipped, repository_of, image):
     repository = repository_of(shipped, image)
     digest = repository.manifest("cpu").digest.removeprefix("sha256:")
@@ -68,7 +70,7 @@ def test_the_tag_pulled_back_trains_by_the_printed_line(shipped, docker, engine)
 
 def test_a_second_run_redoes_nothing(shipped, repository_of):
     def state():
-        tags = {name: sorted(repository_of(shipped, name).tags()) for name in ("pytorch", "nlp")}
+        tags = {name: sorted(repository_of(shipped, name).tags()) for name in IMAGES}
         files = [
             *shipped.root.glob("build/*/cpu/*.log"),
             *shipped.root.glob("build/*/cpu/results/*"),
@@ -78,8 +80,8 @@ def test_a_second_run_redoes_nothing(shipped, repository_of):
     before = state()
     again = shipped("build", "test", "push", "--json")
     assert state() == before
-    assert again.err.count("is up to date") == again.err.count("has been tested") == 2
-    assert [each["written"] for each in again.json] == [[], []]
+    assert again.err.count("is up to date") == again.err.count("has been tested") == 3
+    assert [each["written"] for each in again.json] == [[], [], []]
 
 
 def test_results_are_json_junit_and_a_table(shipped):
@@ -102,7 +104,7 @@ def test_nlp_has_its_libraries_and_oci_labels(shipped, engine, nlp_image):
 
 def test_status_shows_each_variants_state(shipped):
     states = {(each["image"], each["variant"]): each for each in shipped("status", "--json").json}
-    assert len(states) == 8
+    assert len(states) == 15
     done, waiting = states["nlp", "cpu"], states["nlp", "24.02"]
     assert [done[key] for key in ("lock", "build", "test", "level")] == [
         "current",
@@ -110,6 +112,7 @@ def test_status_shows_each_variants_state(shipped):
         "passed",
         "cpu",
     ]
+    assert [states[image, "cuda"]["lock"] for image in IMAGES] == ["current"] * 3
     assert "/nlp:cpu-" in done["release"]
     assert [waiting[key] for key in ("lock", "build", "test", "release")] == [
         "missing",

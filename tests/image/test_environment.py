@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from torchkiln.certify.blame import listed
+from torchkiln.certify.faults import Fault, listed
 
 # Each names something of one host or one job, or turns a fast transport off for all of them.
 HOST_SETTINGS = {
@@ -93,7 +93,7 @@ def test_no_host_is_baked_in(against_base):
         lines = image.shell("cat /etc/nccl.conf 2>/dev/null")
         settings = dict(re.findall(r"(?m)^(\w+)=(.*)", lines)) | image.config.env
         return {
-            f"{name}={value}": f"the image sets {name}={value}"
+            f"{name}={value}": Fault(f"the image sets {name}={value}", name)
             for name, value in settings.items()
             for names, values in HOST_SETTINGS.items()
             if re.fullmatch(names, name) and re.fullmatch(values, value)
@@ -110,7 +110,7 @@ def test_indexes_are_alive(against_base):
         places = [line.partition(":")[::2] for line in lines]
         places += [pair for pair in image.config.env.items() if pair[0].startswith(("PIP_", "UV_"))]
         return {
-            f"{place} {host}": f"{place} sends installers to {host}, {why}"
+            f"{place} {host}": Fault(f"{place} sends installers to {host}, {why}", place, host)
             for place, text in places
             if not text.lstrip().startswith(("#", ";"))
             for url in re.findall(r"https?://[^\s\"',]+", text)

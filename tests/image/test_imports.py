@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from torchkiln.certify.blame import listed
+from torchkiln.certify.faults import Fault
 from torchkiln.lock.environment import name_of, requirements_of
 
 NEEDS_A_GPU = re.compile(
@@ -13,6 +13,7 @@ NEEDS_A_GPU = re.compile(
 )
 # Beside its main module, a package may have scripts, and plug-ins for what is not installed.
 OPTIONAL = ("ModuleNotFoundError", "SystemExit")
+ABSENT = re.compile(r"ModuleNotFoundError: No module named '(\w+)'")
 
 
 @pytest.fixture(scope="session")
@@ -21,7 +22,8 @@ def modules(image, base, expected):
     found = {}
     for name in {*affected(image, base), *(image.survey.packages.keys() & expected.untouched)}:
         own = image.survey.packages[name].modules
-        main = [module for module in own if letters(module) == letters(name)] or own
+        public = [module for module in own if "._" not in f".{module}"] or own
+        main = [module for module in public if letters(module) == letters(name)] or public
         found |= {module: module in main for module in own}
     return found
 
@@ -30,34 +32,54 @@ def letters(name):
     return re.sub(r"[^a-z0-9]", "", name.lower())
 
 
-def affected(image, base):
-    now, before = image.survey.packages, base.survey.packages if base else {}
-    changed = {name for name in {*now, *before} if now.get(name) != before.get(name)}
-    needs = {
+def requirements(image):
+    return {
         name: {name_of(need) for need in requirements_of(package)}
         for name, package in image.inventory.distributions.items()
     }
+
+
+def affected(image, base):
+    now, before = image.survey.packages, base.survey.packages if base else {}
+    changed = {name for name in {*now, *before} if now.get(name) != before.get(name)}
+    needs = requirements(image)
     while dependents := {name for name in needs.keys() - changed if needs[name] & changed}:
         changed |= dependents
     # A single file in a source tree on PYTHONPATH may be a script, which importing would run.
     return [n for n in changed & now.keys() if "-packages/" in n or not n.endswith(".py")]
 
 
-def test_packages_import(against_base, image, modules):
+def test_packages_import(against_base, image, base, expected, modules):
+    needed = {name for names in requirements(image).values() for name in names}
+
+    def is_unused(module, attempt):
+        """It waits for something that nobody asked for. What the base had was lost, though."""
+        package, absent = image.owners[module], ABSENT.match(attempt.error)
+        is_plug_in = absent and absent[1] in image.survey.packages[package].plugs_into
+        # A dependent that cannot do without it fails its own import.
+        wraps_a_program = attempt.lacks_program and package in needed - {*expected.asked}
+        return (is_plug_in or wraps_a_program) and not (
+            base and module in base.owners and not base.imports([module])[module].error
+        )
+
     def failures(examined, names):
         return {
-            module: f"`import {module}` fails: {attempt.error}"
+            module: import_fault(examined, module, attempt)
             for module, attempt in examined.imports(names).items()
             if attempt.error
             and not NEEDS_A_GPU.search(attempt.error)
             and (modules[module] or not attempt.error.startswith(OPTIONAL))
+            and not is_unused(module, attempt)
         }
 
     def broken(examined):
-        has = {module for each in examined.survey.packages.values() for module in each.modules}
-        return failures(examined, has & failures(image, modules).keys())
+        return failures(examined, examined.owners.keys() & failures(image, modules).keys())
 
     against_base(broken, "Add what it lacks, or take a version that fits this base.")
+
+
+def import_fault(image, module, attempt):
+    return Fault(f"`import {module}` fails: {attempt.error}", module, image.owners.get(module))
 
 
 def test_torch_is_switched_on(against_base, image, modules):
@@ -66,7 +88,11 @@ def test_torch_is_switched_on(against_base, image, modules):
     def without_torch(examined):
         torch = examined.inventory.versions.get("torch")
         return {
-            module: f"{module} has turned its PyTorch support off, with torch {torch}"
+            module: Fault(
+                f"{module} has turned its PyTorch support off, with torch {torch}",
+                module,
+                examined.owners.get(module),
+            )
             for module, attempt in examined.imports(off).items()
             if not attempt.sees_torch
         }
@@ -74,12 +100,12 @@ def test_torch_is_switched_on(against_base, image, modules):
     against_base(without_torch, "It wants a newer torch. Take an older release in a `pip` step.")
 
 
-def test_listed_modules_import(image, expected):
+def test_listed_modules_import(against_base, image, expected):
     if not expected.imports:
         pytest.skip("the spec lists no `imports`")
     failed = [
-        f"`import {module}` fails: {attempt.error}"
+        import_fault(image, module, attempt)
         for module, attempt in image.imports(expected.imports).items()
         if attempt.error and not NEEDS_A_GPU.search(attempt.error)
     ]
-    assert not failed, f"{listed(failed)}. The spec lists it under `imports`."
+    against_base.report(failed, "The spec lists it under `imports`.")

@@ -3,7 +3,7 @@
 import re
 import shlex
 
-from torchkiln.certify.blame import listed
+from torchkiln.certify.faults import Fault
 from torchkiln.errors import tail
 
 CACHE_VARIABLE = r"(HF|TORCH|TRITON)_HOME|TORCH_EXTENSIONS_DIR|TMPDIR|\w+_CACHE(_DIR|_HOME|_PATH)?"
@@ -39,7 +39,7 @@ def test_caches_are_writable(against_base, image, plain_run):
     caches = caches_of(image.config) | {"~/.cache": f"{image.config.env.get('HOME')}/.cache"}
     below_tmp = {name: folder for name, folder in caches.items() if folder.startswith("/tmp/")}
     left = refusals(below_tmp, plain_run)
-    assert not left, f"{listed(left.values())}. A step made it as root: remove it in that step."
+    against_base.report(left.values(), "A step made it as root: remove it in that step.")
 
 
 def caches_of(config):
@@ -55,7 +55,9 @@ def caches_of(config):
 
 def refusals(caches, shell):
     return {
-        f"{name}={folder}": f"{name} is {folder}, where a job cannot write ({refusal})"
+        f"{name}={folder}": Fault(
+            f"{name} is {folder}, where a job cannot write ({refusal})", name, folder
+        )
         for name, folder in caches.items()
         if (
             output := shell(f"mkdir -p {shlex.quote(folder)} && touch {shlex.quote(folder)}/.probe")

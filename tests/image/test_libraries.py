@@ -4,10 +4,14 @@ import re
 
 import pytest
 
-from torchkiln.certify.blame import listed
+from torchkiln.certify.faults import Fault, listed
 
 ABSENT = re.compile(r"([^\s:]+): cannot open shared object file")
-OF_THE_GPU_STACK = re.compile(r"lib(cu|nccl|nv|npp|torch|c10|python)")
+# CUDA's toolkit and what torch stands on. Add-ons, such as cuTENSOR and TensorRT, are optional.
+OF_THE_GPU_STACK = re.compile(
+    r"lib(cudart|cublas|cudnn|cufft|cufile|cupti|curand|cusolver|cusparse\b|nccl|npp|nvJitLink"
+    r"|nvjpeg|nvrtc|nvToolsExt|torch|c10|python)"
+)
 FABRIC_LIBRARIES = {
     "infiniband": ["libibverbs"],
     "roce": ["libibverbs"],
@@ -22,20 +26,39 @@ def test_compiled_code_loads(against_base, image, base, expected):
         if not (absent := ABSENT.search(attempt.error)):
             return False
         works = [f for f, a in image.loads.items() if a.package == attempt.package and not a.error]
-        if OF_THE_GPU_STACK.match(absent[1]):  # then only as one of several builds, one per CUDA
+        if is_another_version(absent[1], image) or OF_THE_GPU_STACK.match(absent[1]):
+            # Then only as one of several builds, such as one per CUDA.
             works = [other for other in works if without_digits(other) == without_digits(file)]
             works += [] if expected.cuda else builds_beside(file, image.loads)
         return works and not (base and file in base.loads and not base.loads[file].error)
 
     def unloadable(examined):
         return {
-            file: f"{file} does not load: {attempt.error.replace(f'{file}: ', '')}"
+            file: Fault(
+                f"{file} does not load: {attempt.error.replace(f'{file}: ', '')}",
+                file,
+                *owners_of(examined, file),
+            )
             for file, attempt in examined.loads.items()
             if attempt.error and not (examined is image and is_optional(file))
         }
 
     fix = "Build it from source against this base, or add the library with an `apt` step."
     against_base(unloadable, fix)
+
+
+def is_another_version(library, image):
+    """Of one of NVIDIA's libraries that the image has."""
+    stem = f"{library.partition('.so')[0]}.so."
+    names = [*image.libraries.found, *(file.rpartition("/")[2] for file in image.loads)]
+    return stem.startswith(("libcu", "libnv")) and any(name.startswith(stem) for name in names)
+
+
+def owners_of(image, file):
+    """The module whose folder holds a file, and its package."""
+    path = file.rpartition("-packages/")[2].replace("/", ".")
+    module = next((each for each in image.owners if path.startswith(f"{each}.")), None)
+    return module, image.owners.get(module)
 
 
 def without_digits(file):
@@ -53,7 +76,9 @@ def test_libraries_resolve(against_base, image, base):
         found = examined.libraries
         # A program's own script may add the folder, unless it is on PATH or did without before.
         return {
-            f"{file} {name}": f"{file} needs {name}: cannot open shared object file"
+            f"{file} {name}": Fault(
+                f"{file} needs {name}: cannot open shared object file", file, name
+            )
             for file, names in found.lacks.items()
             for name in names
             if name not in found.elsewhere
@@ -63,7 +88,8 @@ def test_libraries_resolve(against_base, image, base):
 
     gone = lost_libraries(image, base) if base else []
     fix = "Look for the step that removed it, or that changed LD_LIBRARY_PATH or ld.so.conf."
-    assert not gone, f"The base's {listed(gone)} can no longer be found. {fix}"
+    lost = [Fault(name, name) for name in gone]
+    against_base.report(lost, fix, "The base's {} can no longer be found")
     against_base(unresolved, fix)
 
 
@@ -81,7 +107,10 @@ def lost_libraries(image, base):
 def test_libraries_are_unambiguous(against_base):
     def rivals(image):
         return {
-            f"{name} {other}": f"{name} is both {first} and {other}"
+            f"{name} {other}": Fault(
+                f"{name} is both {first} and {other}",
+                *(name, first, other, *owners_of(image, first), *owners_of(image, other)),
+            )
             for name, (first, *others) in image.libraries.twins.items()
             for other in others
             # The loader's path has an order. A package's own copy wins if it is imported first.

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from torchkiln.certify.expected import same_release
+from torchkiln.certify.faults import Fault
 from torchkiln.lock.environment import Environment, name_of, requirements_of
 from torchkiln.lock.target import Target
 from torchkiln.spec.variant import matches
@@ -18,7 +19,7 @@ CUDA_IN_NAME = r"-cu(?:da)?(1\d)(?:\d|x)?(?:-|$)"
 CUDA_IN_VERSION = r"\+(?:.*\.)?cu(?:da)?(1\d)"
 
 
-def test_packages_match_lock(expected, installed):
+def test_packages_match_lock(against_base, expected, installed):
     if not expected.image:
         pytest.skip("it has no lock")
 
@@ -29,17 +30,20 @@ def test_packages_match_lock(expected, installed):
         )
 
     wrong = [
-        f"{name} is {installed.versions.get(name, 'missing')}, and the lock has {version}"
+        Fault(
+            f"{name} is {installed.versions.get(name, 'missing')}, and the lock has {version}", name
+        )
         for name, version in expected.locked.items()
         if not agrees(name, version)
     ]
-    assert not wrong, (
-        f"{'; '.join(wrong)}. A `run` or `apt` step has changed what a `pip` step locked: "
+    fix = (
+        "A `run` or `apt` step has changed what a `pip` step locked: "
         "make that change in a `pip` or `uninstall` step."
     )
+    against_base.report(wrong, fix)
 
 
-def test_base_is_untouched(host, expected, image, base):
+def test_base_is_untouched(against_base, host, expected, image, base):
     if base is None:
         pytest.skip("no base was named with --base")
 
@@ -55,31 +59,34 @@ def test_base_is_untouched(host, expected, image, base):
             return f"files of {name} have been changed, or are unreadable to other users"
         return None
 
-    changes = list(filter(None, map(change_in, expected.untouched)))
+    changes = [Fault(text, name) for name in expected.untouched if (text := change_in(name))]
     changes += [
-        f"{name} was {before[0]}, and is {image.libraries.found.get(name, ['gone'])[0]}"
+        Fault(
+            f"{name} was {before[0]}, and is {image.libraries.found.get(name, ['gone'])[0]}", name
+        )
         for name, before in base.libraries.found.items()
         if (library := re.fullmatch(GPU_LIBRARY, name))
         and not matches(library[1].replace("_", "-"), expected.replace)
         and image.libraries.found.get(name) != before
     ]
-    assert not changes, (
-        f"The base's {'; '.join(changes)}. Install packages with a `pip` step, which protects "
-        "them, or allow the change with `replace`."
+    fix = (
+        "Install packages with a `pip` step, which protects them, "
+        "or allow the change with `replace`."
     )
+    against_base.report(changes, fix, "The base's {}")
     if "torch" in expected.untouched:
         script = "import importlib.util as u; print(u.find_spec('torch').origin)"
         origin = host.check_output("python3 -c %s", script)
         home = base.inventory.distributions["torch"].location
-        assert origin.startswith(f"{home}/"), (
-            f"`import torch` finds {origin}, not the base's in {home}. Remove or rename that one."
-        )
+        if not origin.startswith(f"{home}/"):
+            text = f"`import torch` finds {origin}, not the base's in {home}"
+            against_base.report([Fault(text, origin, "torch")], "Remove or rename that one.")
 
 
 def test_packages_are_whole(against_base):
     def damage(image):
         return {
-            f"{name} {file}": f"{name}: {file} {fault}"
+            f"{name} {file}": Fault(f"{name}: {file} {fault}", file, name)
             for name, package in image.survey.packages.items()
             for file, fault in package.damage.items()
         }
@@ -94,12 +101,15 @@ def test_requirements_are_met(against_base):
         target = Target(found.python, found.glibc, image.config.platform)
         environment = Environment(target, found.distributions)
         return {
-            f"{name} {need}": f"{name} {package.version} needs {need.name}{need.specifier}, and "
-            f"the image has {found.versions.get(name_of(need), 'none')}"
+            f"{name} {need}": Fault(
+                f"{name} {package.version} needs {need.name}{need.specifier}, and the image has "
+                f"{found.versions.get(environment.provider(name_of(need)), 'none')}",
+                name,
+            )
             for name, package in found.distributions.items()
             for need in requirements_of(package)
             if target.applies(need.marker)
-            and not (name_of(need) in found.distributions and not need.specifier)
+            and not (name_of(need) in environment.names and not need.specifier)
             and not (name_of(need) not in found.distributions and package.location == DEBIANS)
             and not environment.satisfies(need)
         }
@@ -108,8 +118,14 @@ def test_requirements_are_met(against_base):
 
 
 def test_files_have_one_owner(against_base):
+    def clashes(image):
+        return {
+            pair: Fault(text, *pair.split(" and "), text.split()[-1])
+            for pair, text in image.survey.clashes.items()
+        }
+
     fix = "One overwrites or hides the other, and removing either breaks both. Keep one."
-    against_base(lambda image: image.survey.clashes, fix, usual=True)
+    against_base(clashes, fix, usual=True)
 
 
 def test_cuda_versions_agree(against_base, expected):

@@ -1,13 +1,34 @@
-"""Whose fault a finding is: the image's, or already its base's."""
+"""Whose fault a finding is: the image's, already its base's, or one that the spec excuses."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from torchkiln.certify.examined import Examined
+from torchkiln.certify.faults import Fault, culprits, listed
+from torchkiln.certify.waivers import excuse
+from torchkiln.formats.results import Waiver
+
+__all__ = ["Blame", "Faults", "Report", "listed"]
 
 Faults = Mapping[str, str]
 """What is wrong, by a key that names the same thing in the image and in its base."""
-_MOST_SHOWN = 6
+
+
+@dataclass(frozen=True)
+class Report:
+    check: str
+    waivers: Sequence[Waiver]
+    note: Callable[[str, object], None]
+
+    def __call__(self, faults: Iterable[Fault], fix: str, sentence: str = "{}") -> None:
+        """Fail on the faults that no waiver names. If none is left, the check goes on."""
+        __tracebackhide__ = True
+        left, excused = excuse(self.check, faults, self.waivers)
+        if left:
+            self.note("culprits", culprits(left))
+            raise AssertionError(f"{sentence.format(listed(left))}. {fix}")
+        if excused:
+            self.note("waived", excused)
 
 
 @dataclass(frozen=True)
@@ -15,6 +36,7 @@ class Blame:
     image: Examined
     base: Examined | None
     note_inherited: Callable[[str], None]
+    report: Report
 
     def __call__(
         self, find: Callable[[Examined], Faults], fix: str, *, usual: bool = False
@@ -22,19 +44,21 @@ class Blame:
         """Fail on what `find` sees in the image and not in its base.
 
         `usual` faults are those that vendors ship with. With no base to ask, they count as theirs.
+        A waiver names a fault by its key, unless it is a `Fault`, which has names of its own.
         """
         __tracebackhide__ = True
         if not (faults := find(self.image)):
             return
         old = find(self.base) if self.base else faults if usual else {}
-        if new := [text for key, text in faults.items() if key not in old]:
-            excuse = "" if self.base else " If its base has this fault, name that with --base."
-            raise AssertionError(f"{listed(new)}. {fix}{excuse}")
-        whose = "As in the base" if self.base else "Taken to be the base's, since none was named"
-        self.note_inherited(f"{whose}: {listed(faults.values())}.")
-
-
-def listed(faults: Iterable[str]) -> str:
-    texts = sorted(set(faults))
-    more = f"; and {len(texts) - _MOST_SHOWN} more" if texts[_MOST_SHOWN:] else ""
-    return "; ".join(text.rstrip(".") for text in texts[:_MOST_SHOWN]) + more
+        new = [
+            text if isinstance(text, Fault) else Fault(text, str(key))
+            for key, text in faults.items()
+            if key not in old
+        ]
+        hint = "" if self.base else " If its base has this fault, name that with --base."
+        self.report(new, fix + hint)
+        if not new:
+            whose = (
+                "As in the base" if self.base else "Taken to be the base's, since none was named"
+            )
+            self.note_inherited(f"{whose}: {listed(faults.values())}.")

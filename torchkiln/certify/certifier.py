@@ -93,7 +93,11 @@ class Certifier:
         variant = self.candidate.plan.variant
         if suite == "image":
             return checks_hash(variant, self.site.settings.fleet)
-        waivers = [each.model_dump_json() for each in variant.waivers if each.check == SPEED_GATE]
+        waivers = [
+            each.model_dump_json(exclude_none=True)
+            for each in variant.waivers
+            if each.check == SPEED_GATE
+        ]
         return hash_data([self._gpus, variant.speed.model_dump_json(), waivers])
 
     def _image_checks(self, only: Sequence[str]) -> Results:

@@ -18,6 +18,8 @@ class Package(Record):
     """Differs if any of its files does."""
     modules: list[str]
     damage: dict[str, str]
+    plugs_into: list[str] = []
+    """The modules that it may be a plug-in for, by its entry points."""
 
 
 class Survey(Record):
@@ -42,6 +44,8 @@ class Attempt(Record):
     error: str | None = None
     package: str = ""
     sees_torch: bool = True
+    lacks_program: bool = False
+    """It failed after it tried to start a program that the image does not have."""
 
 
 @dataclass
@@ -72,6 +76,12 @@ class Examined:
     @cached_property
     def loads(self) -> dict[str, Attempt]:
         return {file: Attempt(**outcome) for file, outcome in self._ask("loading").items()}
+
+    @cached_property
+    def owners(self) -> dict[str, str]:
+        """The package of each module."""
+        packages = self.survey.packages.items()
+        return {module: name for name, package in packages for module in package.modules}
 
     def imports(self, modules: Iterable[str]) -> dict[str, Attempt]:
         wanted = sorted(modules)

@@ -9,7 +9,7 @@ from torchkiln.formats.document import Record
 from torchkiln.formats.image import ImageConfig
 from torchkiln.formats.inventory import Inventory
 from torchkiln.formats.lock import packages_after
-from torchkiln.formats.results import Packages
+from torchkiln.formats.results import Packages, Waiver
 from torchkiln.spec.settings import Settings
 from torchkiln.spec.steps import EnvStep
 
@@ -36,9 +36,12 @@ class Expected(Record):
     variant: str | None = None
     locked: dict[str, str] = {}
     """The versions that `pip` steps installed or relied on."""
+    asked: list[str] = []
+    """The packages that `pip` steps name."""
     built_from_source: list[str] = []
     replace: list[str] = []
     imports: list[str] = []
+    waivers: list[Waiver] = []
     env: dict[str, str] = {}
     earlier_envs: list[dict[str, str]] = []
     """What `env` steps had set before each of them."""
@@ -71,10 +74,12 @@ def with_spec(expected: Expected, plan: Plan) -> Expected:
         "image": variant.image,
         "variant": variant.name,
         "locked": {name: version for name, version in versions.items() if name in locked},
+        "asked": [name for section in sections for name in section.named],
         "built_from_source": [package.name for package in added if package.build],
         "untouched": [name for name in plan.base.protected if not variant.may_replace(name)],
         "replace": [pattern for each in variant.lineage for pattern in each.spec.replace],
         "imports": variant.imports,
+        "waivers": variant.waivers,
         "env": plan.declared_env(base_env) | plan.job_env,
         "earlier_envs": [
             plan.before(each.step).declared_env(base_env)

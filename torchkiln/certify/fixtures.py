@@ -9,7 +9,7 @@ from typing import Any
 import pytest
 import testinfra
 
-from torchkiln.certify.blame import Blame
+from torchkiln.certify.blame import Blame, Report
 from torchkiln.certify.examined import Examined
 from torchkiln.certify.expected import Expected
 from torchkiln.engine import Engine, run_container
@@ -66,8 +66,16 @@ def inherited(request: pytest.FixtureRequest) -> Callable[[str], None]:
 
 
 @pytest.fixture
-def against_base(image: Examined, base: Examined | None, inherited: Callable[[str], None]) -> Blame:
-    return Blame(image, base, inherited)
+def against_base(
+    request: pytest.FixtureRequest,
+    image: Examined,
+    base: Examined | None,
+    inherited: Callable[[str], None],
+    expected: Expected,
+) -> Blame:
+    notes = request.node.user_properties
+    report = Report(dict(notes)["check"], expected.waivers, lambda *note: notes.append(note))
+    return Blame(image, base, inherited, report)
 
 
 @pytest.fixture(scope="session")

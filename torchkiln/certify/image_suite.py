@@ -3,7 +3,6 @@
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,18 +15,18 @@ from torchkiln.certify.candidate import Stopwatch
 from torchkiln.certify.causes import explained
 from torchkiln.certify.expected import Expected, of_any_image, packages_of, with_spec
 from torchkiln.certify.fleet import FLEET_CHECKS, fleet_checks
+from torchkiln.certify.gpu_stack import read_stack
 from torchkiln.certify.image_checks import run_testinfra
 from torchkiln.certify.secrets import check_secrets
 from torchkiln.certify.waivers import apply_waivers, expiry, today
 from torchkiln.credentials import redact
-from torchkiln.errors import BadInput, Failed
+from torchkiln.errors import BadInput
 from torchkiln.formats.image import ImageConfig
 from torchkiln.formats.inventory import Inventory
 from torchkiln.formats.results import Check, Packages, Results
 from torchkiln.lock.inventory import read_inventory
 from torchkiln.lock.probes import Remembering
 from torchkiln.lock.protection import protected_packages
-from torchkiln.spec.cards import number
 from torchkiln.spec.variant import Variant
 
 _ON_THE_HOST = ("no-secrets", *FLEET_CHECKS)
@@ -55,7 +54,7 @@ class ImageSuite:
             fix = "Run `invoke test` without --only to see the names."
             raise BadInput(f"{variant or self.image} has no check {min(unknown)}.", fix)
         waivers = variant.waivers if variant else []
-        checks = [c.model_copy(update={"message": redact(c.message)}) for c in checks]
+        checks = list(map(_redacted, checks))
         checks = apply_waivers(map(explained, checks), waivers, today())
         checks += filter(None, [expiry(waivers, today())])
         facts = {
@@ -111,29 +110,24 @@ class ImageSuite:
             name: value.strip() for name, value in read_secrets(dict.fromkeys(at_hand)).items()
         }
         home = self.site.settings.home
-        return check_secrets(self.site.engine, self.image, self.config, base, given, home)
+        waivers = self._variant.waivers if self._variant else []
+        return check_secrets(self.site.engine, self.image, self.config, base, given, home, waivers)
 
     @cached_property
     def _versions(self) -> dict[str, str]:
-        """torch knows its own architectures. The variable also steers builds, so teams set it."""
-        built_for = {}
-        if self.inventory.torch_has_gpu_support:
-            with suppress(Failed):  # a torch that does not import is for other checks to name
-                prober = Remembering(
-                    self.site.engine, self.image, self.config, self.site.settings.home
-                )
-                built_for = prober.ask("torch_build")
-        stack = self.config.gpu_stack
-        if number(built_for.get("cuda", ""))[:2] > number(stack.get("cuda", ""))[:2]:
-            # A torch that replaced the base's has brought its own CUDA.
-            stack = {name: text for name, text in stack.items() if name not in ("cuda", "driver")}
-        architectures = {name: text for name, text in built_for.items() if name == "architectures"}
-        return built_for | stack | architectures
+        prober = Remembering(self.site.engine, self.image, self.config, self.site.settings.home)
+        base = self._base_inventory
+        return read_stack(prober, self.inventory, bool(base and base.torch_has_gpu_support))
 
     @cached_property
     def _base_inventory(self) -> Inventory | None:
         base, home = self.base, self.site.settings.home
         return read_inventory(self.site.engine, base.image, base.config, home) if base else None
+
+
+def _redacted(check: Check) -> Check:
+    culprits = check.culprits and list(map(redact, check.culprits))
+    return check.model_copy(update={"message": redact(check.message), "culprits": culprits})
 
 
 def _timed(check: Callable[[], Check]) -> Check:

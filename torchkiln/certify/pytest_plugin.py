@@ -59,12 +59,17 @@ class _Recorder:
     ) -> None:
         status: Status = "passed" if report.passed else "not-run" if report.skipped else "failed"
         message = _why(report)
-        if report.passed and (
-            fault := dict(getattr(report, "user_properties", ())).get("inherited")
-        ):
+        notes = getattr(report, "user_properties", ())
+        waived = [str(text) for kind, text in notes if kind == "waived"]
+        if report.passed and waived:
+            status, message = "waived", "\n".join(waived)
+        elif report.passed and (fault := dict(notes).get("inherited")):
             status, message = "inherited", fault
         if name not in self.checks or self.checks[name].status != "failed":
-            self.checks[name] = Check(name=name, status=status, seconds=seconds, message=message)
+            culprits = dict(notes).get("culprits") if report.failed else None
+            self.checks[name] = Check(
+                name=name, status=status, seconds=seconds, message=message, culprits=culprits
+            )
 
 
 def _why(report: pytest.CollectReport | pytest.TestReport) -> str:

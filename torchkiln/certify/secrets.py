@@ -1,22 +1,25 @@
 """Searches an image's configuration, its history and each added layer for secrets."""
 
 import json
+import re
 import tarfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from torchkiln.build.base_images import Base
 from torchkiln.certify import secret_rules
-from torchkiln.certify.blame import listed
+from torchkiln.certify.faults import Fault, culprits, listed
+from torchkiln.certify.waivers import excuse
 from torchkiln.engine import Engine
 from torchkiln.engine.layers import history, layers
 from torchkiln.errors import Failed
 from torchkiln.files import write_atomically
 from torchkiln.formats.image import ImageConfig
-from torchkiln.formats.results import Check
+from torchkiln.formats.results import Check, Waiver
 from torchkiln.hashing import hash_data, hash_file
 
 _BLOCK, _OVERLAP = 1 << 23, 1 << 14
+_NAMED = re.compile(r"^the (?:variable|label) (\S+)")
 _FIX = (
     "Anyone who pulls the image can read it, even if a later step deletes it. Revoke it, and hand "
     "it to a `run` step with `secrets`, which leaves no trace unless the step writes it down."
@@ -30,6 +33,7 @@ def check_secrets(
     base: Base | None,
     given: Mapping[str, str],
     home: Path,
+    waivers: Sequence[Waiver] = (),
 ) -> Check:
     """`given` are the secrets that the build was handed."""
     ours = _in_metadata(config, history(engine, image), given)
@@ -43,8 +47,14 @@ def check_secrets(
     if base and config.layers[:shared] != base.config.layers:
         shared = 0
     added = dict(list(enumerate(config.layers))[shared:])
-    if found := [*own, *_in_layers(engine, image, added, known, home)]:
-        return Check(name="no-secrets", status="failed", message=f"{listed(found)}. {_FIX}")
+    found = [Fault(text, *_NAMED.findall(text)) for text in own]
+    found += _in_layers(engine, image, added, known, home)
+    left, excused = excuse("no-secrets", found, waivers)
+    if left:
+        message = f"{listed(left)}. {_FIX}"
+        return Check(name="no-secrets", status="failed", message=message, culprits=culprits(left))
+    if excused:
+        return Check(name="no-secrets", status="waived", message=excused)
     if ours:
         return Check(
             name="no-secrets", status="inherited", message=f"As in the base: {listed(ours)}."
@@ -73,7 +83,7 @@ def _in_metadata(config: ImageConfig, steps: list[str], given: Mapping[str, str]
 
 def _in_layers(
     engine: Engine, image: str, added: Mapping[int, str], known: Mapping[str, str], home: Path
-) -> Iterator[str]:
+) -> Iterator[Fault]:
     """A layer is read once, so editing a recipe costs the search of that layer alone."""
     by_value = {value: name for name, value in reversed([*known.items()])}
     sought = {
@@ -93,7 +103,8 @@ def _in_layers(
     for number, found in read.items():  # only now, since a stream that was cut may look whole
         write_atomically(kept[number], json.dumps(sorted(found)))
     for number, file in kept.items():
-        yield from (f"in layer {number + 1}, {each}" for each in json.loads(file.read_text()))
+        for each in json.loads(file.read_text()):
+            yield Fault(f"in layer {number + 1}, {each}", each.rpartition(" holds ")[0])
 
 
 def _in_archive(archive: tarfile.TarFile, known: Mapping[str, bytes]) -> Iterator[str]:

@@ -1,10 +1,17 @@
 """Which failures a spec's waivers excuse, and until when."""
 
+import json
+import re
 from collections.abc import Iterable, Sequence
-from datetime import UTC, date, datetime
+from datetime import UTC, date, datetime, timedelta
 
-from torchkiln.formats.checks import is_waivable
+from packaging.utils import canonicalize_name
+
+from torchkiln.certify.faults import Fault, listed
+from torchkiln.formats.checks import ALL_OR_NOTHING, is_waivable
 from torchkiln.formats.results import Check, Waiver
+
+_SUGGESTED_TERM = timedelta(days=90)
 
 
 def today() -> date:
@@ -12,10 +19,11 @@ def today() -> date:
 
 
 def apply_waivers(checks: Iterable[Check], waivers: Sequence[Waiver], day: date) -> list[Check]:
+    """Those of a whole check. A check has applied the narrow ones itself, through `excuse`."""
     reasons = {
-        waiver.check: f"Waived until {waiver.until}: {waiver.reason}"
+        waiver.check: _headline(waiver)
         for waiver in waivers
-        if waiver.until >= day and is_waivable(waiver.check)
+        if waiver.until >= day and is_waivable(waiver.check) and waiver.only is None
     }
     return [
         check.model_copy(
@@ -27,9 +35,34 @@ def apply_waivers(checks: Iterable[Check], waivers: Sequence[Waiver], day: date)
     ]
 
 
+def excuse(
+    check: str, faults: Iterable[Fault], waivers: Sequence[Waiver]
+) -> tuple[list[Fault], str]:
+    """The faults that no narrow waiver names, and a message about the others."""
+    left, lines = list(faults), []
+    for waiver in (each for each in waivers if each.check == check and each.until >= today()):
+        if named := [fault for fault in left if _names(waiver.only or (), fault)]:
+            left = [fault for fault in left if not _names(waiver.only or (), fault)]
+            lines += [_headline(waiver), f"{listed(named)}."]
+    return left, "\n".join(lines)
+
+
+def to_paste(failures: Iterable[Check], day: date) -> str:
+    """The narrowest waivers of these failures, as a spec has them."""
+    entries = [
+        f"  - check: {check.name if '/' not in check.name else json.dumps(check.name)}\n"
+        f"    only: {json.dumps(check.culprits)}\n"
+        "    reason: Say here why this does no harm.\n"
+        f"    until: {day + _SUGGESTED_TERM}"
+        for check in failures
+        if check.culprits and check.name not in ALL_OR_NOTHING
+    ]
+    return "\n".join(["waivers:", *entries]) if entries else ""
+
+
 def expiry(waivers: Iterable[Waiver], day: date) -> Check | None:
     """A failure even if the check now passes, so that no waiver is forgotten."""
-    ended = [f"{waiver.check} ended on {waiver.until}" for waiver in waivers if waiver.until < day]
+    ended = [f"{waiver.scope} ended on {waiver.until}" for waiver in waivers if waiver.until < day]
     if not ended:
         return None
     message = (
@@ -37,3 +70,19 @@ def expiry(waivers: Iterable[Waiver], day: date) -> Check | None:
         "Mend the fault and remove the waiver, or give it a later `until`."
     )
     return Check(name="waivers-are-current", status="failed", message=message)
+
+
+def _headline(waiver: Waiver) -> str:
+    return f"Waived until {waiver.until}: {waiver.reason}"
+
+
+def _names(patterns: Iterable[str], fault: Fault) -> bool:
+    return any(_matches(pattern, name) for pattern in patterns for name in fault.names)
+
+
+def _matches(pattern: str, name: str) -> bool:
+    """A file is also named by the end of its path, and a package in any of its spellings."""
+    folders = "(.*/)?" if "/" in name else ""
+    if not folders:
+        pattern, name = canonicalize_name(pattern), canonicalize_name(name)
+    return bool(re.fullmatch(folders + ".*".join(map(re.escape, pattern.split("*"))), name))

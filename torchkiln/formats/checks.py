@@ -32,6 +32,19 @@ OPTIONAL_IMAGE_CHECKS = (
     "fleet-fabric-is-supported",
 )
 SPEED_GATE = "speed-holds"
+ALL_OR_NOTHING = (
+    "environment-is-as-declared",
+    "any-user-can-work",
+    "home-cannot-shadow",
+    "starts-with-and-without-entrypoint",
+    "search-paths-survive",
+    "compiler-works",
+    "fleet-driver-fits",
+    "fleet-has-kernels",
+    "fleet-fabric-is-supported",
+    SPEED_GATE,
+)
+"""These judge the image as a whole, so a waiver of one has nothing to name in `only`."""
 REQUIRED_RECIPES = ("fsdp", "amp", "nccl")
 
 

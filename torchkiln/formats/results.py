@@ -39,6 +39,12 @@ class Waiver(Record):
     reason: str
     until: date
     """The last day on which it holds, in UTC."""
+    only: tuple[str, ...] | None = None
+    """The packages, modules or files that it excuses. None excuses the whole check."""
+
+    @property
+    def scope(self) -> str:
+        return f"{self.check} (only {', '.join(self.only)})" if self.only else self.check
 
 
 class Check(Record):
@@ -53,6 +59,8 @@ class Check(Record):
     cause: str | None = None
     fix: str | None = None
     """With `cause`, what `recipes doctor --explain` says of the message."""
+    culprits: list[str] | None = None
+    """What a waiver's `only` has to name to excuse this failure."""
     figures: dict[str, bool | int | float | str | None] = {}
     series: dict[str, list[int | float | None]] = {}
 

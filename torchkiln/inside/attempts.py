@@ -66,8 +66,12 @@ def _work_through(share: list[str], work: Work, seconds: int, answers: IO[str]) 
         try:
             outcome = work(item)
         except BaseException as error:
-            outcome = {"error": f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"}
+            outcome = {"error": describe(error)}
         print(json.dumps(outcome), file=answers, flush=True)
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
 
 
 def _death(status: int) -> str:

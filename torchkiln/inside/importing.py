@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
+import os
+import shutil
 import sys
 from importlib import import_module
+from typing import Any
 
-from torchkiln.inside.attempts import Outcome, attempt_all
+from torchkiln.inside.attempts import Outcome, attempt_all, describe
+
+_started: list[str] = []
 
 
 def imports(name: str) -> Outcome:
-    import_module(name)
+    _started.clear()
+    try:
+        import_module(name)
+    except Exception as error:
+        lacks_program = bool(_started) and not shutil.which(_started[-1])
+        return {"error": describe(error), "lacks_program": lacks_program}
     # Libraries that can do without torch only log that they will, and answer to this name.
     for module in filter(None, map(sys.modules.get, (name, f"{name}.utils"))):
         if callable(ask := getattr(module, "is_torch_available", None)):
@@ -17,5 +27,11 @@ def imports(name: str) -> Outcome:
     return {}
 
 
+def _note_programs(event: str, arguments: tuple[Any, ...]) -> None:
+    if event == "subprocess.Popen":
+        _started.append(os.fsdecode(arguments[0]))
+
+
 def main(modules: list[str]) -> object:
+    sys.addaudithook(_note_programs)
     return attempt_all(modules, imports)

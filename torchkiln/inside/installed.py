@@ -21,7 +21,11 @@ def distributions() -> Iterator[tuple[str, metadata.Distribution]]:
         with suppress(OSError, KeyError, TypeError):  # a folder with no metadata left in it
             fields = found.metadata
             if fields["Version"]:
-                yield re.sub(r"[-_.]+", "-", fields["Name"]).lower(), found
+                yield canonical(fields["Name"]), found
+
+
+def canonical(name: str) -> str:
+    return re.sub(r"[-_.]+", "-", name).lower()
 
 
 def location(found: metadata.Distribution) -> Path:

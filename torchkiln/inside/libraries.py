@@ -9,8 +9,10 @@ import subprocess
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 
+from torchkiln.inside.attempts import Outcome, attempt_all
 from torchkiln.inside.elf import FROM_THE_HOST, LIBRARY_NAME, Elf, read_elf
 from torchkiln.inside.installed import files_under, package_folders
 
@@ -69,6 +71,13 @@ def compiled_files(names: set[str]) -> Iterator[tuple[Path, Elf]]:
                 yield Path(entry.path), elf
 
 
+def _found_by_rpath(elf: Elf) -> Iterator[Path]:
+    for name in elf.needed:
+        files = (Path(folder, name) for folder in elf.search)
+        if file := next(filter(os.path.exists, files), None):
+            yield Path(os.path.realpath(file))
+
+
 def same_content(one: Path, other: Path) -> bool:
     def checksum(path: Path) -> bytes:
         digest = hashlib.sha256()
@@ -80,17 +89,32 @@ def same_content(one: Path, other: Path) -> bool:
     return one.stat().st_size == other.stat().st_size and checksum(one) == checksum(other)
 
 
-def twins(found: dict[str, list[Path]], bundled: dict[str, list[Path]]) -> dict[str, list[str]]:
+def twins(found: dict[str, list[Path]], bundled: dict[str, list[Path]]) -> dict[str, list[Path]]:
     """Different libraries of one name: those on the loader's path first."""
     result = {}
     for name in {*found, *bundled}:
-        first, *others = dict.fromkeys([*found.get(name, []), *bundled.get(name, [])])
-        if others and not (HARMLESS_TWINS.match(name) or FROM_THE_HOST.match(name)):
+        files = list(dict.fromkeys([*found.get(name, []), *bundled.get(name, [])]))
+        if files[1:] and not (HARMLESS_TWINS.match(name) or FROM_THE_HOST.match(name)):
+            first, *others = files
             elf = read_elf(first)
             others = [other for other in others if not same_content(first, other)]
             if others and elf and elf.soname in (name, None):  # not a link for the linker
-                result[name] = list(map(str, [first, *others]))
+                result[name] = [first, *others]
     return result
+
+
+def private_copies(copies: set[Path], linked: set[Path]) -> set[Path]:
+    """Those that no file links to, and that importing their package does not load either."""
+    unlinked = {str(file): file for file in copies - linked}
+    outcomes = attempt_all(sorted(unlinked), _is_loaded_by_its_package)
+    return {unlinked[file] for file, outcome in outcomes.items() if not outcome.get("loaded")}
+
+
+def _is_loaded_by_its_package(file: str) -> Outcome:
+    folder = next(f for f in map(os.path.realpath, package_folders()) if file.startswith(f"{f}/"))
+    with suppress(Exception):
+        import_module(Path(file).relative_to(folder).parts[0])
+    return {"loaded": f" {file}\n" in Path("/proc/self/maps").read_text()}
 
 
 def main(arguments: list[str]) -> object:
@@ -99,10 +123,14 @@ def main(arguments: list[str]) -> object:
     anywhere: set[str] = set()
     bundled: dict[str, list[Path]] = defaultdict(list)
     lacks, needed = {}, set()
+    linked: set[Path] = set()
     for file, elf in compiled_files(anywhere):
         needed.update(elf.needed)
+        linked.update(_found_by_rpath(elf))
         if str(file).startswith(in_packages):  # those are loaded for real
-            bundled[elf.soname or ""].append(file)
+            # A copy that was given another file name cannot be found under its soname.
+            if elf.soname and Path(os.path.realpath(file.parent / elf.soname)) == file:
+                bundled[elf.soname].append(file)
             continue
         lacks[str(file)] = [
             name
@@ -110,7 +138,13 @@ def main(arguments: list[str]) -> object:
             if not (name in found or FROM_THE_HOST.match(name))
             and not any(os.access(Path(folder, name), os.R_OK) for folder in [*elf.search, "/"])
         ]
-    linked = {name: files for name, files in bundled.items() if name in needed or ".so." in name}
+    shared = {n: sorted(files) for n, files in bundled.items() if n in needed or ".so." in n}
+    doubled = twins(found, shared)
+    copies = {file for name in doubled for file in shared.get(name, [])}
+    private = private_copies(copies, linked.union(*found.values()))
+    public = {
+        name: [file for file in shared.get(name, []) if file not in private] for name in doubled
+    }
     return {
         "found": {name: [str(files[0]), files[0].stat().st_size] for name, files in found.items()},
         "lacks": lacks,
@@ -118,5 +152,5 @@ def main(arguments: list[str]) -> object:
         "programs": [
             file for file, names in lacks.items() if names and Path(file).parent in programs
         ],
-        "twins": twins(found, linked),
+        "twins": {name: list(map(str, files)) for name, files in twins(found, public).items()},
     }

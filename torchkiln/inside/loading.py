@@ -5,6 +5,8 @@ from __future__ import annotations
 import ctypes
 import os
 import re
+import subprocess
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -18,12 +20,36 @@ from torchkiln.inside.installed import files_under, package_folders
 _ABSENT = re.compile(r"([^\s:]+): cannot open shared object file")
 # As torch's are. The driver's are plain C, and dlsym misses older versions of the runtime's.
 _OF_A_CPP_LIBRARY = re.compile(r"_Z(?![A-Z]*St)")
+_OF_TORCH = ("libtorch_cpu.so", "libtorch_cuda.so", "libtorch_python.so")
+_ONLY_AT_THE_START = "cannot allocate memory in static TLS block"
 HasSymbol = Callable[[str], bool]
 
 
 def load(file: str, bundled: dict[str, str]) -> Outcome:
-    _open(file, bundled)
+    try:
+        _open(file, bundled)
+    except OSError as error:
+        if not (_ONLY_AT_THE_START in str(error) and _preloads(file)):
+            raise
     return {}
+
+
+def _preloads(file: str) -> bool:
+    """An allocator or a profiler is loaded with a process. An extension module never is."""
+    if is_extension(file):
+        return False
+    env = {**os.environ, "LD_PRELOAD": file, "LD_BIND_NOW": "1"}
+    started = subprocess.run([sys.executable, "-c", ""], env=env, capture_output=True)
+    return started.returncode == 0 and b"cannot be preloaded" not in started.stderr
+
+
+def is_extension(file: str) -> bool:
+    """By its name too, since one that is damaged may have lost its symbols."""
+    if re.search(r"\.(cpython-[\w-]+|abi3)\.so$", file):
+        return True
+    return bool(read_elf(Path(file))) and any(
+        symbol.startswith("PyInit_") for symbol in read_symbols(Path(file))[0]
+    )
 
 
 def _open(file: str, bundled: dict[str, str]) -> HasSymbol:
@@ -66,9 +92,12 @@ def _link_by_hand(file: Path, bundled: dict[str, str]) -> HasSymbol:
 def load_after_importing(
     package: str, failed: dict[str, list[str]], bundled: dict[str, str]
 ) -> Outcome:
-    """A package may load by hand what its libraries need."""
+    """A package may load by hand what its libraries need, or make torch's symbols global."""
     with suppress(Exception):
         import_module(package)
+    for name in _OF_TORCH:
+        with suppress(OSError):
+            ctypes.CDLL(name, os.RTLD_GLOBAL | os.RTLD_NOLOAD)
     loaded = []
     for file in failed[package]:
         with suppress(OSError):

@@ -15,7 +15,14 @@ from importlib.machinery import all_suffixes
 from pathlib import Path
 
 from torchkiln.inside.elf import LIBRARY_NAME
-from torchkiln.inside.installed import distributions, files_under, location, package_folders, record
+from torchkiln.inside.installed import (
+    canonical,
+    distributions,
+    files_under,
+    location,
+    package_folders,
+    record,
+)
 
 # Careless wheels put these at the top. Nothing imports them, so they can harm nothing.
 LITTER = re.compile(
@@ -33,6 +40,8 @@ class Package:
     modules: list[str]
     label: str
     libraries_outside: Sequence[str] = ()
+    plugs_into: Sequence[str] = ()
+    requires: Sequence[str] = ()
 
 
 def modules_in(files: Iterable[str]) -> list[str]:
@@ -57,7 +66,19 @@ def describe(name: str, found: metadata.Distribution) -> Package:
         modules = modules_in(f"{module}.py" for module in listed)
     outside = [os.path.normpath(location(found) / file) for file in recorded.keys() - files]
     libraries = sorted(filter(LIBRARY_NAME.search, outside))
-    return Package(name, location(found), files, modules, f"{name} {found.version}", libraries)
+    label = f"{name} {found.version}"
+    needs = [canonical(re.split(r"[^\w.-]", text)[0]) for text in found.requires or ()]
+    return Package(name, location(found), files, modules, label, libraries, hosts_of(found), needs)
+
+
+def hosts_of(found: metadata.Distribution) -> list[str]:
+    """A plug-in registers under a group that starts with its host's name, as in pytest11."""
+    groups = re.findall(r"(?m)^\[([\w.-]+)\]", found.read_text("entry_points.txt") or "")
+    hosts = set()
+    for group in set(groups) - {"console_scripts", "gui_scripts"}:
+        first = group.partition(".")[0]
+        hosts |= {first, first.rpartition("_")[0], first.rstrip("0123456789")}
+    return sorted(hosts - {""})
 
 
 def packages() -> list[Package]:
@@ -69,6 +90,8 @@ def packages() -> list[Package]:
     for folder in package_folders():
         here = [package for package in owned if package.folder == folder]
         claimed = {module.partition(".")[0] for package in here for module in package.modules}
+        # An editable install owns its finder, which is none of its modules.
+        claimed |= {f[:-3] for package in here for f in package.files if f.endswith(".py")}
         result += [*here, *loose(folder, claimed)]
     return result
 
@@ -98,7 +121,12 @@ def examine(package: Package) -> dict[str, object]:
             damage[name] = "is closed to other users"
         elif size.isdigit() and int(size) != status.st_size and (fault := spoilt(path, int(size))):
             damage[name] = fault
-    return {"stamp": stamp.hexdigest(), "modules": package.modules, "damage": damage}
+    return {
+        "stamp": stamp.hexdigest(),
+        "modules": package.modules,
+        "plugs_into": package.plugs_into,
+        "damage": damage,
+    }
 
 
 def spoilt(path: Path, recorded: int) -> str | None:
@@ -115,7 +143,7 @@ def spoilt(path: Path, recorded: int) -> str | None:
 
 
 def clashes(found: list[Package]) -> dict[str, str]:
-    """The first thing that each pair of packages both claim."""
+    """The first thing that each pair of packages both claim, by "ONE and OTHER"."""
     first_owners: dict[tuple[str, Path | None], Package] = {}
     faults: dict[str, str] = {}
     for package in found:
@@ -127,10 +155,22 @@ def clashes(found: list[Package]) -> dict[str, str]:
         ]
         for what, folder in claims:
             first = first_owners.setdefault((what, folder), package)
-            if first is not package and (folder or are_rivals(first, package, what.split()[-1])):
+            if first is package or share_by_design(first, package, what, found):
+                continue
+            if folder or are_rivals(first, package, what.split()[-1]):
                 pair = " and ".join(sorted({first.name, package.name}))
                 faults.setdefault(pair, f"{first.label} and {package.label} both own {what}")
     return faults
+
+
+def share_by_design(first: Package, later: Package, what: str, found: list[Package]) -> bool:
+    """One project may ship the very same file in a full package and in slim ones that it needs."""
+    _, kind, name = what.split(" ", 2)
+    file = f"{name.replace('.', '/')}/__init__.py" if kind == "module" else name
+    recorded, pair = first.files.get(file), {first.name, later.name}
+    if not (recorded and recorded[0]) or recorded != later.files.get(file):
+        return False
+    return any(file in each.files and pair <= {each.name, *each.requires} for each in found)
 
 
 def are_rivals(first: Package, later: Package, module: str) -> bool:

@@ -2,9 +2,12 @@
 
 from pathlib import Path
 
+from torchkiln.certify.gpu_stack import read_stack, stack_of_lock
 from torchkiln.engine import Engine
 from torchkiln.errors import BadInput
 from torchkiln.formats.lock import Lock
+from torchkiln.lock.inventory import read_inventory
+from torchkiln.lock.probes import Remembering
 from torchkiln.pipeline.building import find_built
 from torchkiln.pipeline.locking import current_locks
 from torchkiln.pipeline.run import Run
@@ -32,5 +35,10 @@ def _of_variant(run: Run, variant: Variant) -> Snapshot:
     if len(locks) < len(variant.lineage):
         raise BadInput(f"{variant} has no current lock.", f"Run `invoke lock --image {variant}`.")
     if isinstance(run.engine_if_any, Engine) and (built := find_built(run, variant)):
-        return Snapshot.of_lock(locks[-1], built.config, run.engine_if_any.size(built.image))
+        engine, home = run.engine_if_any, run.settings.home
+        inventory = read_inventory(engine, built.image, built.config, home)
+        prober = Remembering(engine, built.image, built.config, home)
+        lost_cuda = "cuda" in locks[-1].base.gpu_stack and "cuda" not in stack_of_lock(locks[-1])
+        stack = read_stack(prober, inventory, lost_cuda)
+        return Snapshot.of_lock(locks[-1], stack, engine.size(built.image))
     return Snapshot.of_lock(locks[-1])

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from torchkiln import terminal
+from torchkiln.certify.gpu_stack import stack_of_release
 from torchkiln.engine import Engine
 from torchkiln.errors import BadInput, Failed
 from torchkiln.launch.docker import DockerLauncher
@@ -57,7 +58,8 @@ def check_request(run: Run, ref: str, request: Request, *, detach: bool) -> None
 def job_for(run: Run, request: Request, verified: Verified) -> Job:
     config, level = verified.image.config, verified.certificate.level
     gpus = request.gpus_per_node
-    if gpus is None and level == "cpu" and "cuda" not in config.gpu_stack:
+    has_cuda = "cuda" in stack_of_release(verified.certificate, config)
+    if gpus is None and level == "cpu" and not has_cuda:
         gpus = 0
     elif gpus is None:
         gpus = _share_of_gpus(run, request.nodes) if request.on == "docker" else 1

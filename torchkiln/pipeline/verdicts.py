@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from torchkiln.certify.verdict import Verdict, judge
+from torchkiln.certify.waivers import to_paste, today
 from torchkiln.errors import Failed
 from torchkiln.formats.results import Check, Results
 
@@ -19,6 +20,9 @@ def conclude(
     evidence = f"The results are in {os.path.relpath(folder / 'results')}."
     if verdict.failures:
         names = ", ".join(check.label for check in verdict.failures)
+        has_spec = not any(each.foreign for each in results)
+        if has_spec and (waivers := to_paste(verdict.failures, today())):
+            evidence += f"\nIf a finding is harmless, image.yaml can excuse just that:\n\n{waivers}"
         raise Failed(
             f"{name} failed {names}.", evidence, detail="\n".join(map(_why, verdict.failures))
         )

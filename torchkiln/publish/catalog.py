@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from torchkiln.certify.gpu_stack import stack_of_release, versions_of
 from torchkiln.formats.levels import Level
 from torchkiln.publish.history import PastRelease, releases
 from torchkiln.publish.package_query import PackageQuery
@@ -73,7 +74,7 @@ def _entry(release: PastRelease, aliases: dict[str, str], queries: Sequence[Pack
         level=certificate.level,
         authenticated=verified.authenticated,
         hardware=list(dict.fromkeys(str(each.hardware) for each in verified.certificates)),
-        versions=image.config.gpu_stack | certificate.versions,
-        waived=[waiver.check for waiver in certificate.waivers],
+        versions=stack_of_release(certificate, image.config) | versions_of(certificate),
+        waived=list(dict.fromkeys(waiver.check for waiver in certificate.waivers)),
         packages={n: v for each in found for n, v in each.items()} if packages else None,
     )

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
-from torchkiln.certify.compatibility import least_driver, native_driver
-from torchkiln.formats.image import ImageConfig
+from torchkiln.certify.compatibility import native_driver
+from torchkiln.certify.gpu_stack import Stack, stack_of_lock, stack_of_release
 from torchkiln.formats.lock import Lock
 from torchkiln.publish.verify import Verified
 
@@ -16,10 +16,11 @@ class Snapshot:
     packages: dict[str, str]
 
     @classmethod
-    def of_lock(cls, lock: Lock, built: ImageConfig | None = None, size: int = 0) -> Self:
+    def of_lock(cls, lock: Lock, built: Stack | None = None, size: int = 0) -> Self:
+        """`built` is what the image that was built from it says of itself."""
         base = lock.base
         sizes = {"size on disk": size, "base's download size": base.download_bytes}
-        stack = built.gpu_stack if built else base.gpu_stack
+        stack = stack_of_lock(lock) if built is None else built
         origin = f"{base.reference} ({base.digest[:19]})"
         return cls(_facts(origin, base.platform, base.python, stack, sizes), lock.packages)
 
@@ -31,7 +32,7 @@ class Snapshot:
             f"{reference} ({digest[:19]})",
             certificate.platform,
             certificate.versions.get("python"),
-            release.image.config.gpu_stack,
+            stack_of_release(certificate, release.image.config),
             {"download size": release.image.download_bytes},
         )
         return cls(facts | {"level": certificate.level}, packages.python if packages else {})
@@ -63,7 +64,7 @@ def _facts(
         "CUDA": stack.get("cuda"),
         "cuDNN": stack.get("cudnn"),
         "NCCL": stack.get("nccl"),
-        "least driver": str(least_driver(stack) or "") or None,
+        "least driver": stack.get("least_driver"),
         "least driver, natively": str(native_driver(stack) or "") or None,
         "architectures": stack.get("architectures"),
         **{name: f"{size / 1e6:,.0f} MB" for name, size in sizes.items() if size},

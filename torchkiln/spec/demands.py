@@ -5,16 +5,17 @@ from contextlib import suppress
 from datetime import date
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, WithJsonSchema
+from pydantic import AfterValidator, BeforeValidator, WithJsonSchema, model_validator
 
 from torchkiln.formats.checks import (
+    ALL_OR_NOTHING,
     IMAGE_CHECKS,
     OPTIONAL_IMAGE_CHECKS,
     SPEED_GATE,
     is_waivable,
 )
-from torchkiln.spec.validation import Strict, problem, suggest
-from torchkiln.spec.values import SCALAR_OR_LIST, WORDS, Text, matching
+from torchkiln.spec.validation import Null, Strict, problem, suggest
+from torchkiln.spec.values import SCALAR_OR_LIST, WORDS, Text, Words, matching, split_words
 
 
 def _waivable(name: str) -> str:
@@ -66,6 +67,21 @@ class WaiverSpec(Strict):
     """Why. It is published in the certificate."""
     until: Annotated[date, BeforeValidator(_day)]
     """The last day on which it holds, in UTC."""
+    only: Words | None = None
+    """The packages, modules or files that it excuses; `*` stands for any text. By default, all."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_only(cls, data: Any) -> Any:
+        """An `only` that was left empty must not widen the waiver to everything."""
+        if isinstance(data, dict) and "only" in data:
+            if isinstance(data["only"], Null) or not split_words(data["only"]):
+                fix = "Name what it excuses, or remove it to waive the whole check."
+                raise problem("`only` is empty", fix, key="only")
+            if data.get("check") in ALL_OR_NOTHING:
+                cause = f"{data['check']} judges the image as a whole, so `only` can name nothing"
+                raise problem(cause, "Remove `only`.", key="only")
+        return data
 
 
 class FloorSpec(Strict):

@@ -18,7 +18,7 @@ _IMAGE = (
     "or else all that the registry lists."
 )
 _KEY = "Count only the certificates that this public key signed."
-_STACK = ("torch", "cuda", "python")
+_STACK = ("torch", "cuda", "python", "cudnn", "nccl", "least_driver", "architectures")
 
 
 @kiln_task(
@@ -92,6 +92,7 @@ def pick(
     for line in _reasons(choice):
         terminal.say(f"Not {line}", "dim")
     terminal.say(f"For {wish}: {_name(entry)}, certified at `{entry.level}`.")
+    terminal.say(f"It has {_listed(_stack(entry))}.")
     for note in notes:
         terminal.warn(note)
     if not json:
@@ -107,7 +108,6 @@ def _as_data(entry: Entry) -> dict[str, object]:
 
 
 def _row(entry: Entry) -> list[str]:
-    stack = {name: entry.versions[name] for name in _STACK if name in entry.versions}
     waived = f", waiving {', '.join(entry.waived)}" if entry.waived else ""
     return [
         entry.tag,
@@ -115,8 +115,16 @@ def _row(entry: Entry) -> list[str]:
         f"{entry.state}: {entry.reason}" if entry.reason else entry.state + waived,
         entry.level or "",
         "\n".join(entry.hardware),
-        ", ".join(f"{name} {version}" for name, version in (entry.packages or stack).items()),
+        _listed(entry.packages or _stack(entry)),
     ]
+
+
+def _stack(entry: Entry) -> dict[str, str]:
+    return {n.replace("_", " "): entry.versions[n] for n in _STACK if n in entry.versions}
+
+
+def _listed(versions: dict[str, str]) -> str:
+    return ", ".join(f"{name} {version}" for name, version in versions.items())
 
 
 def _reasons(choice: Choice) -> list[str]:

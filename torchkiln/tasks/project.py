@@ -1,6 +1,7 @@
 """Tasks for working on torchkiln itself."""
 
 import os
+import shlex
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -13,26 +14,22 @@ from torchkiln.tasks.chain import kiln_task
 from torchkiln.tasks.flag_help import JSON
 
 
-@kiln_task(full="Add the slow, exhaustive tests.")
-def check(run: Run, full: bool = False) -> None:
+@kiln_task(
+    full="Run everything: also the slow, exhaustive tests, and those on the CUDA stack.",
+    cuda="Run the tests on the CUDA stack instead. They need 25 GB of disk, and no GPU.",
+)
+def check(run: Run, full: bool = False, cuda: bool = False) -> None:
     """Run the linter, the type checker, the import rules and the tests."""
-    commands = [
-        ["ruff", "check"],
-        ["ruff", "format", "--check"],
-        ["mypy"],
-        ["lint-imports"],
-        [
-            "pytest",
-            "-n2",
-            "--dist=loadgroup",
-            "--durations=10",
-            *([] if full else ["-m", "not full"]),
-        ],
-    ]
+    linters = [["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], ["lint-imports"]]
+    pytest = ["pytest", "--durations=10", "-m"]
+    quick = "" if full else " and not full"
+    on_cpu = [*linters, [*pytest, f"not cuda{quick}", "-n2", "--dist=loadgroup"]]
+    on_cuda = [[*pytest, f"cuda{quick}", "tests/e2e"]]
+    commands = on_cuda if cuda else on_cpu + on_cuda if full else on_cpu
     # The tests start Python hundreds of times, so it has to keep what it compiles.
     env = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
     for program, *arguments in commands:
-        terminal.say(f"\n$ {program} {' '.join(arguments)}", "bold")
+        terminal.say(f"\n$ {program} {shlex.join(arguments)}", "bold")
         command = [str(Path(sys.executable).with_name(program)), *arguments]
         if subprocess.call(command, cwd=run.root, env=env):
             raise Failed(f"`{program}` failed.")

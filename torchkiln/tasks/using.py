@@ -4,6 +4,7 @@ from collections import Counter
 from pathlib import Path
 
 from torchkiln import terminal
+from torchkiln.certify.gpu_stack import versions_of
 from torchkiln.certify.waivers import today
 from torchkiln.errors import BadInput
 from torchkiln.formats.results import Waiver
@@ -54,7 +55,7 @@ def _as_json(verified: Verified) -> dict[str, object]:
         **certificate.model_dump(mode="json"),
         "sbom": verified.sbom and verified.sbom.digest,
         "waivers": [
-            waiver.model_dump(mode="json") | {"ended": _has_ended(waiver)}
+            waiver.model_dump(mode="json", exclude_none=True) | {"ended": _has_ended(waiver)}
             for waiver in certificate.waivers
         ],
         "held": verified.held and verified.held.reason,
@@ -90,14 +91,14 @@ def _show_checks(verified: Verified) -> None:
 def _show_verdict(verified: Verified) -> None:
     best, show = verified.certificate, terminal.show
     if best.versions:
-        show(", ".join(f"{name} {version}" for name, version in best.versions.items()))
+        show(", ".join(f"{name} {version}" for name, version in versions_of(best).items()))
     show(f"Certified at `{best.level}` on {best.hardware}, as {best.image}:{best.variant}.")
     for claim in dict.fromkeys((c.level, str(c.hardware)) for c in verified.certificates):
         if claim != (best.level, str(best.hardware)):
             show("Also at `{}` on {}.".format(*claim))
     for waiver in best.waivers:
         passed = ", which has passed" if _has_ended(waiver) else ""
-        show(f"Waiver of {waiver.check} until {waiver.until}{passed}: {waiver.reason}")
+        show(f"Waiver of {waiver.scope} until {waiver.until}{passed}: {waiver.reason}")
     if verified.sbom:
         show(f"It has an SPDX SBOM, {verified.sbom.digest[:19]}.")
     if verified.held:

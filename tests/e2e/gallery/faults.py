@@ -112,6 +112,17 @@ FAULTS = {
         "libgraph.so.1 is both /usr/local/nvidia/lib/libgraph.so.1.0 and /usr/local/lib/libgraph.so.1.2",
         "versioned /usr/local/nvidia/lib graph 1.0; versioned /usr/local/lib graph 1.2; ldconfig",
     ),
+    "07-or-a-package-links-to-a-copy-of-its-own": Fault(
+        "libraries-are-unambiguous",
+        "dist-packages/linker/libucx.so.1.7",
+        "versioned $SITE/linker ucx 1.7; extension $SITE/linker/_C $SITE/linker/libucx.so.1 '-Wl,-rpath,$ORIGIN'",
+    ),
+    "07-or-loads-one-on-import": Fault(
+        "libraries-are-unambiguous",
+        "dist-packages/loader/libmpi.so.1.7",
+        "versioned $SITE/loader mpi 1.7;"
+        "echo 'import ctypes; ctypes.CDLL(__path__[0] + \"/libmpi.so.1\")' > $SITE/loader/__init__.py",
+    ),
     "07-or-is-preloaded-over-the-bases": Fault(
         "base-is-untouched",
         "and is /opt/own/libnccl.so.1.0",
@@ -219,6 +230,33 @@ FAULTS = {
         "mkdir -p /src/ours; echo '{}[0]' > /src/ours/__init__.py; echo 'exit(1)' > /src/main.py",
         {"PYTHONPATH": "/src"},
     ),
+    "an-extension-needs-static-tls": Fault(
+        "compiled-code-loads",
+        "cannot allocate memory in static TLS block",
+        "CODE=$STATIC_TLS extension $SITE/greedy/_C",
+    ),
+    "a-plug-in-lacks-more-than-its-host": Fault(
+        "packages-import",
+        "`import backend` fails: ModuleNotFoundError: No module named 'colours'",
+        "echo import colours > $SITE/backend.py; distribution backend 1 backend.py;"
+        "printf '[plots.backend]\\nb = backend' > $SITE/backend-1.dist-info/entry_points.txt",
+    ),
+    "a-package-lacks-its-program": Fault(
+        "packages-import",
+        "`import video` fails: FileNotFoundError",
+        "echo 'import subprocess; subprocess.run([\"ffmpeg\"])' > $SITE/video.py; distribution video 1 video.py",
+    ),
+    "a-library-is-for-another-version-of-an-add-on": Fault(
+        "compiled-code-loads",
+        "libcutensor.so.2: cannot open",
+        "library $SITE/tensor/libcore.so 'int core;'; versioned /usr/local/nvidia/lib cutensor 1.0;"
+        "needing $SITE/tensor/libeinsum.so libcutensor.so.2",
+    ),
+    "two-releases-of-one-project-differ-in-a-file": Fault(
+        "files-have-one-owner",
+        "both own the file flow/cli.py",
+        "distribution flow-slim 1 flow/cli.py; echo 2 > $SITE/flow/cli.py; distribution flow 2 flow/cli.py flow-slim",
+    ),
     "a-new-conflict": Fault(
         "requirements-are-met",
         "picky 1 needs numpy<1, and the image has",
@@ -241,6 +279,30 @@ HARMLESS = f"""
     distribution shared-a 1 'shared/__init__.py shared/a.py tests/a.py'
     distribution shared-b 1 'shared/__init__.py shared/b.py'
     versioned /opt/efa mpi 1.5
+    # Private copies: one that is opened by its path, and one under a file name of its own.
+    versioned $SITE/jit/profiler ucx 1.7
+    library $SITE/kernels.libs/libucx.0a1b2c3d.so.1 'int other;' -Wl,-soname,libucx.so.1
+    # A plug-in without its host, and a dependency without the program that it wraps.
+    echo 'import plots' > $SITE/plots_inline.py; distribution plots-inline 1 plots_inline.py
+    printf '[plots.backend]\\ninline = plots_inline' > $SITE/plots_inline-1.dist-info/entry_points.txt
+    echo 'import subprocess; subprocess.run(["git"])' > $SITE/vcs.py; distribution vcs 1 vcs.py
+    distribution tracker 1 tracker.py vcs
+    # A library for LD_PRELOAD, a back end for an add-on, and a module that wants torch's symbols.
+    library $SITE/jit/liballocator.so "$STATIC_TLS"
+    needing $SITE/jit/libeinsum.so libcutensor.so.2
+    CODE='int aoti_torch_dtype_float32(); int f() {{ return aoti_torch_dtype_float32(); }}' extension $SITE/jit/_bridge
+    # A private module for an extra, and one project that ships a file in two packages.
+    mkdir $SITE/cloud; echo 'import grpc' > $SITE/cloud/_storage.py
+    distribution cloud-storage 1 'cloud/storage.py cloud/_storage.py'
+    mkdir $SITE/flow; echo 'VERSION = 1' > $SITE/flow/__init__.py
+    distribution flow-slim 1 'flow/__init__.py flow/cli.py'
+    distribution flow 1 'flow/__init__.py flow/cli.py' flow-slim
+    # Editable installs, in both layouts.
+    mkdir -p /src/flat/flat /src/deep/src/deep; touch /src/flat/flat/__init__.py /src/deep/src/deep/__init__.py
+    for name in flat deep; do
+        printf '[project]\\nname = "%s"\\nversion = "1"' $name > /src/$name/pyproject.toml
+        pip install --no-index --no-build-isolation -e /src/$name
+    done
     echo '{{"unk_token": "<|endoftext|>", "index": "https://user:${{PASSWORD}}@host"}}' > /opt/config.json
     printf '#!/bin/sh\\nexec "$@"' > /opt/start; chmod 755 /opt/start
 """

@@ -26,6 +26,15 @@ versioned() {
     ln -s "lib$2.so.$3" "$1/lib$2.so.1"
 }
 
+# extension PATH [FLAG ...]: a module that Python can load.
+extension() {
+    library "$1.cpython-311-$(uname -m)-linux-gnu.so" "${CODE:-int module;}" "${@:2}"
+}
+
+# Code whose thread-local data fits only if the process starts with it.
+STATIC_TLS='__thread char pool[1 << 16] __attribute__((tls_model("initial-exec")));
+char *arena() { return pool; }'
+
 # needing PATH SONAME [CODE [FLAG ...]]: linked against a library that is no longer there.
 needing() {
     library "/tmp/stub/$2" "int stub;" "-Wl,-soname,$2"

@@ -1,0 +1,31 @@
+"""What a check finds wrong, with the names by which a waiver can excuse it."""
+
+from collections.abc import Iterable
+from typing import Self
+
+_MOST_SHOWN = 6
+
+
+class Fault(str):
+    """Its text, and the packages, modules or files that it is about, the most exact first."""
+
+    names: tuple[str, ...]
+
+    def __new__(cls, text: str, *names: str) -> Self:
+        fault = super().__new__(cls, text)
+        fault.names = tuple(filter(None, names))
+        return fault
+
+
+def listed(faults: Iterable[str]) -> str:
+    texts = sorted(set(faults))
+    more = f"; and {len(texts) - _MOST_SHOWN} more" if texts[_MOST_SHOWN:] else ""
+    return "; ".join(text.rstrip(".") for text in texts[:_MOST_SHOWN]) + more
+
+
+def culprits(faults: Iterable[Fault]) -> list[str] | None:
+    """None if no waiver could name them all. `only` splits its names at spaces and commas."""
+    names = {
+        each.names[0].replace(" ", "*").replace(",", "*") if each.names else "" for each in faults
+    }
+    return sorted(names) if all(names) else None

@@ -1,0 +1,73 @@
+"""An image's CUDA, cuDNN, NCCL, architectures and least driver, as the image itself says."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+
+from torchkiln.certify.compatibility import least_driver
+from torchkiln.errors import Failed
+from torchkiln.formats.certificate import Certificate
+from torchkiln.formats.image import ImageConfig
+from torchkiln.formats.inventory import Inventory
+from torchkiln.formats.lock import Lock
+from torchkiln.lock.probes import Remembering
+from torchkiln.spec.cards import dotted, number
+
+Stack = dict[str, str]
+_WHEELS = {"cuda": "nvidia-cuda-runtime", "cudnn": "nvidia-cudnn", "nccl": "nvidia-nccl"}
+
+
+def read_stack(image: Remembering, inventory: Inventory, base_has_cuda: bool = False) -> Stack:
+    built_for = {}
+    if inventory.torch_has_gpu_support:
+        with suppress(Failed):  # a torch that does not import is for the checks to name
+            built_for = image.ask("torch_build")
+    elif base_has_cuda:
+        return _without_cuda(image.config.gpu_stack)
+    return merge(image.config.gpu_stack, built_for)
+
+
+def merge(variables: Mapping[str, str], built_for: Mapping[str, str]) -> Stack:
+    """What torch says wins. NGC's variables add digits to it, and the driver that NGC bundles."""
+    stack = dict(variables)
+    if number(built_for.get("cuda", ""))[:2] > number(stack.get("cuda", ""))[:2]:
+        stack.pop("driver", None)  # a torch that replaced the base's has brought a newer CUDA
+    for name, text in built_for.items():
+        if not f"{stack.get(name)}.".startswith(f"{text}."):
+            stack[name] = text
+    least = least_driver(stack)
+    return stack | ({"least_driver": str(least)} if least else {})
+
+
+def stack_of_lock(lock: Lock) -> Stack:
+    """If a step replaces torch, only the built image knows the architectures."""
+    stack, packages = lock.base.gpu_stack, lock.packages
+    if packages.get("torch") == lock.base.packages.get("torch"):
+        return merge(stack, {})
+    if "+cpu" in packages.get("torch", "+cpu"):
+        return _without_cuda(stack)
+    found = {
+        fact: dotted(number(version)[: 2 if fact == "cuda" else 3])
+        for name, version in packages.items()
+        for fact, wheel in _WHEELS.items()
+        if re.fullmatch(rf"{wheel}(-cu\d+)?", name) and lock.base.packages.get(name) != version
+    }
+    return merge({name: text for name, text in stack.items() if name != "architectures"}, found)
+
+
+def stack_of_release(certificate: Certificate, config: ImageConfig) -> Stack:
+    checked = (each.versions for each in certificate.results if each.suite == "image")
+    return merge(versions_of(certificate) | (next(checked, {}) or config.gpu_stack), {})
+
+
+def versions_of(certificate: Certificate) -> dict[str, str]:
+    """Older certificates have cuDNN as one number: 92400 for 9.24.0, and 8907 for 8.9.7."""
+    versions = dict(certificate.versions)
+    if packed := re.fullmatch(r"(\d+)(\d\d)(\d\d)|(\d)(\d)(\d\d)", versions.get("cudnn", "")):
+        versions["cudnn"] = ".".join(str(int(part)) for part in packed.groups() if part)
+    return versions
+
+
+def _without_cuda(stack: Mapping[str, str]) -> Stack:
+    """A CPU build has replaced the base's torch, so the base's libraries serve no training."""
+    return {name: text for name, text in stack.items() if name == "ngc"}
