@@ -25,7 +25,7 @@ LLM_TEAMS = """
 DATA_AND_SERVING = """
     polars duckdb dask matplotlib h5py xgboost-cpu lightgbm faiss-cpu librosa av spacy mlflow
     fastapi uvicorn[standard] grpcio onnxruntime streamlit tritonclient[all] cupy-cuda13x
-    google-cloud-storage
+    google-cloud-storage nvidia-cutlass-dsl[cu13] oci
 """
 
 

@@ -21,11 +21,16 @@ def modules(image, base, expected):
     """Those to import, each with whether it is its package's main one."""
     found = {}
     for name in {*affected(image, base), *(image.survey.packages.keys() & expected.untouched)}:
-        own = image.survey.packages[name].modules
+        own = [each for each in image.survey.packages[name].modules if not is_inner(each, image)]
         public = [module for module in own if "._" not in f".{module}"] or own
         main = [module for module in public if letters(module) == letters(name)] or public
         found |= {module: module in main for module in own}
     return found
+
+
+def is_inner(module, image):
+    """A private part that one package adds to another, which imports what it needs of it."""
+    return "._" in module and module.partition(".")[0] in image.owners
 
 
 def letters(name):

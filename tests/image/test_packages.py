@@ -144,7 +144,7 @@ def test_cuda_versions_agree(against_base, expected):
         return {
             name: f"{name} {versions[name]} is for CUDA {major}, and the image has CUDA {ours}"
             for name, major in majors.items()
-            if major != ours
+            if major != ours and not is_one_of_several_builds(name, ours, image.inventory)
         }
 
     fix = (
@@ -152,3 +152,16 @@ def test_cuda_versions_agree(against_base, expected):
         "Take the package's build for the image's CUDA, or build it from source."
     )
     against_base(for_another_cuda, fix, usual=True)
+
+
+def is_one_of_several_builds(name, ours, inventory):
+    """A package that needs a build for each CUDA picks between them when it runs."""
+    for_ours = re.sub(r"(-cu(?:da)?)1\d", rf"\g<1>{ours}", name)
+    return (
+        for_ours != name
+        and for_ours in inventory.distributions
+        and any(
+            {name, for_ours} <= set(map(name_of, requirements_of(package)))
+            for package in inventory.distributions.values()
+        )
+    )

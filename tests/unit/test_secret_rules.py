@@ -53,6 +53,7 @@ def test_a_secret_in_a_file_is_found(path, content):
         (f"{SITE}/transformers/testing_utils.py", TOKEN),
         ("/opt/README.md", "hf_" + "x" * 34),
         ("/opt/parse.py", f"BEGIN = '-----BEGIN RSA {'PRIVATE'} KEY-----'"),
+        ("/opt/api.py", f"{KEY[:75]}..{KEY[75:]}"),
         ("/opt/values.yaml", f"{'PRIVATE'} KEY-----\r\n" + "name: some value\r\n" * 200),
         ("/opt/get.sh", 'curl -u "ci:$PASSWORD" -H "Authorization: Bearer $(cat f)" https://host'),
         ("/opt/table.txt", "Zm9v" + "AKIA" + made_up(16, string.ascii_uppercase)),

@@ -20,6 +20,7 @@ _TOKENS = {
 _TOKEN_PATTERNS = {kind: re.compile(pattern) for kind, pattern in _TOKENS.items()}
 _PRIVATE_KEY = re.compile(
     rb"PRIVATE KEY(?: BLOCK)?-----(?:\s|\\[rn]|[\w-]++: [^\r\n\\]{0,80}+){1,40}+[A-Za-z0-9+/]{40}"
+    rb"(?![A-Za-z0-9+/]{0,40}\.\.)"  # a manual shortens its example with dots
 )
 _LOGINS = {
     "an address with a password": r"://[^\s/:@]{1,100}:([^\s/@]{4,200})@",

@@ -57,10 +57,17 @@ def modules_in(files: Iterable[str]) -> list[str]:
     return sorted(".".join(parts) for parts in outermost)
 
 
+def as_imported(files: Iterable[str], top: Path) -> Iterator[str]:
+    """A package may put a folder of its own on the search path, with a .pth file."""
+    inner = [f"{f.relative_to(top)}/" for f in map(Path, sys.path) if top in f.parents]
+    for file in files:
+        yield file.removeprefix(max(filter(file.startswith, inner), key=len, default=""))
+
+
 def describe(name: str, found: metadata.Distribution) -> Package:
     recorded = record(found)
     files = {file: facts for file, facts in recorded.items() if not file.startswith(("..", "/"))}
-    modules = modules_in(files)
+    modules = modules_in(as_imported(files, location(found)))
     if not files or any(module.startswith("__editable__") for module in modules):
         listed = (found.read_text("top_level.txt") or "").split()
         modules = modules_in(f"{module}.py" for module in listed)
@@ -89,7 +96,8 @@ def packages() -> list[Package]:
     result = []
     for folder in package_folders():
         here = [package for package in owned if package.folder == folder]
-        claimed = {module.partition(".")[0] for package in here for module in package.modules}
+        near = [package for package in owned if folder.is_relative_to(package.folder)]
+        claimed = {module.partition(".")[0] for package in near for module in package.modules}
         # An editable install owns its finder, which is none of its modules.
         claimed |= {f[:-3] for package in here for f in package.files if f.endswith(".py")}
         result += [*here, *loose(folder, claimed)]

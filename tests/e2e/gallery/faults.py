@@ -297,6 +297,12 @@ HARMLESS = f"""
     mkdir $SITE/flow; echo 'VERSION = 1' > $SITE/flow/__init__.py
     distribution flow-slim 1 'flow/__init__.py flow/cli.py'
     distribution flow 1 'flow/__init__.py flow/cli.py' flow-slim
+    # A package with a search path of its own, and with a build for each CUDA.
+    mkdir -p $SITE/dsl/packages/tiles; echo dsl/packages > $SITE/dsl.pth
+    echo 'assert __name__ == "tiles"' > $SITE/dsl/packages/tiles/__init__.py
+    distribution dsl 1 'dsl.pth dsl/packages/tiles/__init__.py' "$(printf 'dsl-cu12\\nRequires-Dist: dsl-cu13')"
+    echo 'from os import absent' > $SITE/dsl/packages/tiles/_unused.py
+    distribution dsl-cu12 1 dsl/packages/tiles/_unused.py; distribution dsl-cu13 1 ''
     # Editable installs, in both layouts.
     mkdir -p /src/flat/flat /src/deep/src/deep; touch /src/flat/flat/__init__.py /src/deep/src/deep/__init__.py
     for name in flat deep; do
