@@ -1,7 +1,66 @@
-"""Exposes torchkiln's tasks to `invoke`, along with this project's own `check` and `bench`."""
+"""Exposes torchkiln's tasks to `invoke`, along with this repository's own `check` and `bench`."""
 
+from __future__ import annotations
+
+import os
+import shlex
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from torchkiln import bundled, terminal
+from torchkiln.errors import Failed
 from torchkiln.tasks import namespace
-from torchkiln.tasks.project import bench, check
+from torchkiln.tasks.chain import kiln_task
+from torchkiln.tasks.flag_help import JSON
+
+if TYPE_CHECKING:
+    from torchkiln.pipeline.run import Run
+
+
+@kiln_task(
+    full="Run everything: also the slow, exhaustive tests, and those on the CUDA stack.",
+    cuda="Run the tests on the CUDA stack instead. They need 25 GB of disk, and no GPU.",
+)
+def check(run: Run, full: bool = False, cuda: bool = False) -> None:
+    """Run the linter, the type checker, the import rules and the tests."""
+    linters = [["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], ["lint-imports"]]
+    pytest = ["pytest", "--durations=10", "-m"]
+    quick = "" if full else " and not full"
+    on_cpu = [*linters, [*pytest, f"not cuda{quick}", "-n2", "--dist=loadgroup"]]
+    on_cuda = [[*pytest, f"cuda{quick}", "tests/e2e"]]
+    commands = on_cuda if cuda else on_cpu + on_cuda if full else on_cpu
+    # The tests start Python hundreds of times, so it has to keep what it compiles.
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+    for program, *arguments in commands:
+        terminal.say(f"\n$ {program} {shlex.join(arguments)}", "bold")
+        command = [str(Path(sys.executable).with_name(program)), *arguments]
+        if subprocess.call(command, cwd=run.services.root, env=env):
+            raise Failed(f"`{program}` failed.")
+
+
+@kiln_task(
+    only="Measure this row alone: unchanged, package, recipe, suite, train, status, render, "
+    "catalog or data. Repeatable.",
+    repeats="How often each side of a row is measured. By default one to three times.",
+    json=JSON,
+)
+def bench(
+    run: Run, only: Sequence[str] = (), repeats: str | None = None, json: bool = False
+) -> None:
+    """Measure torchkiln beside what one would do by hand. It never fails for being slow."""
+    # fairscale installs a package of the same name.
+    sys.path.insert(0, str(bundled.PACKAGE.parent))
+    from benchmarks.running import run_benchmarks
+
+    report = run_benchmarks(run, only, repeats)
+    if json:
+        terminal.show_json(report.as_data())
+    else:
+        terminal.show(report.as_markdown())
+
 
 namespace.add_task(check)
 namespace.add_task(bench)

@@ -16,7 +16,7 @@ from torchkiln import processes
 from torchkiln.engine import Engine, run_container
 from torchkiln.engine.programs import buildkit_client
 from torchkiln.errors import Failed, tail
-from torchkiln.launch.docker_run import training_flags
+from torchkiln.launch.docker.commands import training_flags
 from torchkiln.machine.local_registry import LocalRegistry
 from torchkiln.pipeline.run import Run
 from torchkiln.reference import Reference
@@ -56,13 +56,13 @@ class Lab:
 
     @cached_property
     def engine(self) -> Engine:
-        engine = self.run.site.engine
+        engine = self.run.services.site.engine
         self.exits.callback(self._remove_images)
         return engine
 
     @cached_property
     def registry(self) -> str:
-        server = LocalRegistry(self.folder, self.run.settings.mirrors)
+        server = LocalRegistry(self.folder, self.run.services.settings.mirrors)
         self.exits.callback(server.daemon.stop)
         return f"{server.start(first_port=0)}/bench"
 
@@ -94,7 +94,7 @@ class Lab:
         (root / "images").mkdir(parents=True)
         for file in ("tasks.py", "invoke.yaml"):
             shutil.copy(CHECKOUT / file, root)
-        settings = self.run.settings.model_dump(mode="json", include=_KEPT_SETTINGS)
+        settings = self.run.services.settings.model_dump(mode="json", include=_KEPT_SETTINGS)
         settings = {key: value for key, value in settings.items() if value}
         (root / "torchkiln.yaml").write_text(json.dumps(settings | {"gpus": "none"}))
         return root

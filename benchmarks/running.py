@@ -22,11 +22,11 @@ def run_benchmarks(run: Run, only: Sequence[str], repeats: str | None) -> Report
     with Lab.open(run) as lab:
         for name, row in ROWS.items():
             if name in only or not only:
-                with run.blaming(name), terminal.progress(f"Measuring {name}"):
+                with run.recording_failure(name), terminal.progress(f"Measuring {name}"):
                     rows[name] = row.measure(lab, int(repeats or row.repeats))
                 failures = {key: error.cause for key, error in run.failures.items() if key in ROWS}
                 # Rows take minutes, so a run that is interrupted keeps those that it finished.
-                _save(report := Report(conditions, rows, failures), run.root / "build")
+                _save(report := Report(conditions, rows, failures), run.services.root / "build")
     return report
 
 

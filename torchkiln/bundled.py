@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-_PACKAGE = Path(__file__).resolve().parent
-_ROOT = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parent
+PACKAGE = Path(__file__).resolve().parent
+_ROOT = PACKAGE / "bundled" if (PACKAGE / "bundled").is_dir() else PACKAGE.parent
 
 TEMPLATES = _ROOT / "templates"
 RECIPES = _ROOT / "recipes"
 IMAGE_CHECKS = _ROOT / "tests" / "image"
-INSIDE_SCRIPTS = _PACKAGE / "inside"
+INSIDE_SCRIPTS = PACKAGE / "inside"

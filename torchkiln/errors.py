@@ -1,10 +1,9 @@
 """What can go wrong, one class per exit status. Each error carries its cause and its fix."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from textwrap import indent
+from typing import Literal
 
 
 class KilnError(Exception):
@@ -16,10 +15,7 @@ class KilnError(Exception):
 
     def __str__(self) -> str:
         headline = f"{self.where}: {self.cause}" if self.where else self.cause
-        fix = self.fix
-        if Path(sys.argv[0]).name == "torchkiln":  # then the workspace may have no tasks.py
-            fix = fix.replace("`invoke ", "`torchkiln ")
-        parts = [headline, indent(self.detail.strip("\n"), "    "), fix]
+        parts = [headline, indent(self.detail.strip("\n"), "    "), self.fix]
         return "\n".join(part for part in parts if part)
 
 
@@ -27,6 +23,37 @@ class Failed(KilnError):
     """A build, a check or a gate failed."""
 
     exit_status = 1
+
+
+RefusalCode = Literal[
+    "untested",
+    "image-changed",
+    "failed-test",
+    "waiver-expired",
+    "checks-changed",
+    "speed-rules-changed",
+    "partly-tested",
+    "level-too-low",
+    "too-slow",
+    "mixed-results",
+    "no-image-checks",
+    "wrong-candidate",
+    "revoked",
+    "tag-moved",
+    "no-certificate",
+]
+
+
+class Refused(Failed):
+    """An image may not be published or used. The code stays when the wording changes."""
+
+    def __init__(self, code: RefusalCode, cause: str, fix: str = "", *, detail: str = ""):
+        super().__init__(cause, fix, detail=detail)
+        self.code = code
+
+    def __str__(self) -> str:
+        headline, newline, rest = super().__str__().partition("\n")
+        return f"{headline} [{self.code}]{newline}{rest}"
 
 
 class BadInput(KilnError):

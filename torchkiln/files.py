@@ -6,7 +6,8 @@ import threading
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+from urllib.parse import unquote, urlsplit
 
 from filelock import BaseFileLock, FileLock, Timeout
 
@@ -77,3 +78,7 @@ def _acquired(lock: BaseFileLock, seconds: float) -> bool:
     except Timeout:
         return False
     return True
+
+
+def file_name(url: str) -> str:
+    return PurePosixPath(unquote(urlsplit(url).path)).name.lstrip(".") or "download"

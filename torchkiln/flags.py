@@ -5,7 +5,8 @@ import re
 from torchkiln.errors import BadInput
 
 
-def whole_number(flag: str, text: str, least: int, most: int) -> int:
+def whole_number(flag: str, value: str | int, least: int, most: int) -> int:
+    text = str(value)  # a task that calls one of ours may pass a number
     if not (re.fullmatch(r"[0-9]{1,9}", text) and least <= int(text) <= most):
         fix = f"Write a number from {least} to {most}."
         raise BadInput(f"{flag} cannot be {text[:40]!r}.", fix)
@@ -18,4 +19,4 @@ def node_count(text: str, most: int = 9999) -> int:
 
 def gpu_count(text: str) -> int | None:
     """None leaves it to the image and the launcher."""
-    return whole_number("--gpus-per-node", text, 0, 99) if text else None
+    return whole_number("--gpus-per-node", text, 0, 99) if text != "" else None

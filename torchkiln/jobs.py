@@ -17,7 +17,7 @@ _CLEAN_UP_SECONDS = 10
 _POLL_SECONDS = 0.1
 
 
-def map_side_by_side(
+def map_in_parallel(
     function: Callable[[Value], Result], values: Sequence[Value], jobs: int
 ) -> list[Result]:
     results: dict[int, Result] = {}
@@ -25,11 +25,11 @@ def map_side_by_side(
     def work(index: int) -> None:
         results[index] = function(values[index])
 
-    side_by_side(range(len(values)), work, jobs, after=lambda index: ())
+    in_parallel(range(len(values)), work, jobs, after=lambda index: ())
     return [results[index] for index in range(len(values))]
 
 
-def side_by_side(
+def in_parallel(
     items: Sequence[Item],
     work: Callable[[Item], None],
     jobs: int,

@@ -2,10 +2,14 @@
 
 import json
 import re
+import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain, repeat
+from pathlib import Path
 
 from rich import box
 from rich.console import Console
@@ -17,15 +21,31 @@ from torchkiln.credentials import redact
 
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _LOG_WIDTH = 180
+# A log gets a sign of life from a long stage at these times, and then at the last interval.
+_HEARTBEAT_SECONDS = (20, 60, 180, 420)
 _STYLES = {"passed": "green", "failed": "bold red", "not run": "yellow", "inherited": "yellow"}
 
 _stdout = Console(markup=False, highlight=False, emoji=False)
 _stderr = Console(markup=False, highlight=False, emoji=False, stderr=True)
+_verbose = threading.Event()
+
+
+def be_verbose() -> None:
+    _verbose.set()
+
+
+def is_verbose() -> bool:
+    return _verbose.is_set()
+
+
+def program() -> str:
+    """The command that was typed. With `torchkiln`, the workspace may have no tasks.py."""
+    return "torchkiln" if Path(sys.argv[0]).name == "torchkiln" else "invoke"
 
 
 def _safe(text: object) -> str:
     """Text from images and registries must neither leak a credential nor steer the terminal."""
-    return _ESCAPES.sub("", redact(str(text)))
+    return _ESCAPES.sub("", redact(str(text))).replace("`invoke ", f"`{program()} ")
 
 
 def say(message: object, style: str | None = None) -> None:
@@ -63,17 +83,38 @@ def show_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object
 
 @contextmanager
 def progress(title: str) -> Iterator[Callable[[str], None]]:
-    """Yield a function that reports the current step: on a live line, or as log lines."""
+    """Yield a function that reports the current step: on a live line, or now and then in a log."""
     started = time.monotonic()
     if _stderr.is_terminal and not _stderr.is_dumb_terminal:
         with _live_lines.line(_safe(title)) as rewrite:
             yield lambda step: rewrite(_safe(f"{title}: {step}"))
-    else:
+    elif is_verbose():
         say(f"{title} ...")
-        # The lines of jobs that run side by side mingle, so each says whose it is.
+        # The lines of parallel jobs mingle, so each says whose it is.
         label = "" if threading.current_thread() is threading.main_thread() else f"{title}: "
         yield lambda step: say(f"    {label}{step[:_LOG_WIDTH]}")
+    else:
+        with _heartbeat(title) as note:
+            yield note
     say(f"{title}: done in {time.monotonic() - started:.1f} s")
+
+
+@contextmanager
+def _heartbeat(title: str) -> Iterator[Callable[[str], None]]:
+    latest, ended, started = deque(["working"], maxlen=1), threading.Event(), time.monotonic()
+
+    def beat() -> None:
+        for seconds in chain(_HEARTBEAT_SECONDS, repeat(_HEARTBEAT_SECONDS[-1])):
+            if ended.wait(seconds):
+                return
+            step = " ".join(latest[0].split())[:70]
+            say(f"{title}: {step} ({time.monotonic() - started:.0f} s)")
+
+    threading.Thread(target=beat, daemon=True).start()
+    try:
+        yield latest.append
+    finally:
+        ended.set()
 
 
 def end_progress() -> None:

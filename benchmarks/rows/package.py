@@ -33,11 +33,11 @@ def add_one(lab: Lab, repeats: int) -> list[Figure]:
     ours(-1)
     lock = Lock.parse((image / "default.lock.json").read_bytes(), name)
     names = [package.name for section in lock.sections for package in section.added]
-    options = hand_over_sources(lab.run.settings, [*names, *SMALL_PACKAGES, "uv"], context)
+    options = hand_over_sources(lab.run.services.settings, [*names, *SMALL_PACKAGES, "uv"], context)
     dockerfile = (root / "build" / name / "default/Dockerfile").read_text()
     base = re.findall(r"^FROM (\S+)", dockerfile, re.MULTILINE)[0]
     options += [f"--build-arg=BASE={base}", f"--build-arg=UV_VERSION={version('uv')}"]
-    if network := lab.run.settings.build_network or (not lab.engine.has_bridge and "host"):
+    if network := lab.run.services.settings.build_network or (not lab.engine.has_bridge and "host"):
         options.append(f"--network={network}")
 
     def by_hand(tool: str, repeat: int) -> float:

@@ -14,11 +14,12 @@ from tests.support.workspace import REPOSITORY, Kiln
 from torchkiln.engine import Engine
 from torchkiln.machine.local_registry import LocalRegistry
 from torchkiln.machine.private_engine import PrivateEngine
-from torchkiln.pipeline.building import find_built
-from torchkiln.pipeline.run import Run
+from torchkiln.pipeline.built import find_built
+from torchkiln.pipeline.services import Services
 from torchkiln.reference import Reference
 from torchkiln.registry import Repository
 from torchkiln.spec.settings import load_settings
+from torchkiln.spec.workspace import Workspace
 
 # The others build images of the same few names, so they must not run at the same time.
 BUILD_NO_SHARED_NAME = re.compile(
@@ -130,8 +131,8 @@ def shipped_built(new_kiln):
 @pytest.fixture(scope="session")
 def nlp_image(shipped_built):
     """The shipped nlp:cpu, by the tag of its inputs. Other tests move its plain name."""
-    run = Run(shipped_built.root)
-    return find_built(run, run.workspace.select("nlp:cpu")[0]).image
+    [variant] = Workspace(shipped_built.root).select("nlp:cpu")
+    return find_built(Services(shipped_built.root), variant).image
 
 
 @pytest.fixture(scope="session")

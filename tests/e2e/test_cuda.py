@@ -50,7 +50,8 @@ def published(cuda):
     """The locks are made again, from the versions that the shipped ones pin."""
     for file in cuda.root.glob("images/*/cuda.lock.json"):
         file.write_text(json.dumps(json.loads(file.read_text()) | {"checksum": "0" * 64}))
-    cuda("lock", "build", "test", "push", "--image", "llm:cuda")
+    cuda("lock", "--image", "llm:cuda")
+    cuda.first_run = cuda("build", "test", "push", "--image", "llm:cuda")
     return cuda
 
 
@@ -75,6 +76,10 @@ def test_llm_is_certified_with_nothing_waived_or_inherited(published):
     packages = certificate["results"][0]["packages"]["python"]
     assert {"trl", "peft", "bitsandbytes", "liger-kernel", "tiktoken", "wandb"} <= set(packages)
     assert [name for name, version in packages.items() if "+cpu" in version] == []
+
+
+def test_the_run_fits_one_screen(published):
+    assert len(published.first_run.text.splitlines()) <= 45
 
 
 def test_the_shipped_lock_is_what_lock_gives(published):

@@ -56,7 +56,7 @@ def test_a_stale_lock_is_renewed_keeping_its_pins_or_refused_under_locked(app, s
     )
     app("lock", "--locked")
     app.spec("base: cpu\nsteps: [pip: one two three]")
-    assert "no longer answers images/app/image.yaml" in app("build", "--locked", status=1).err
+    assert "is out of date with images/app/image.yaml" in app("build", "--locked", status=1).err
     app("lock")
     assert app.added() == {"one": "1.0", "two": "1.0", "three": "2.0"}
     app("lock", "--upgrade-package", "One")

@@ -14,7 +14,8 @@ from torchkiln.publish.aliases import named_by
 from torchkiln.publish.copying import Copier
 from torchkiln.publish.history import releases
 from torchkiln.publish.mirror import Mirror
-from torchkiln.publish.recall import revoke, roll_back
+from torchkiln.publish.revoke import revoke
+from torchkiln.publish.rollback import roll_back
 from torchkiln.publish.verify import verify
 from torchkiln.reference import Reference
 from torchkiln.registry import Layout, Repository

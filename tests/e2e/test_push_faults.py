@@ -13,9 +13,9 @@ from tests.support.proxy import HANG_UP, proxy_before
 from tests.support.tiny_images import history, push, snapshot, tiny_image, tiny_root
 from torchkiln.errors import KilnError, Unavailable
 from torchkiln.publish.aliases import named_by
+from torchkiln.publish.candidates import push_candidate
 from torchkiln.publish.history import releases
-from torchkiln.publish.recall import revoke
-from torchkiln.publish.staging import push_candidate
+from torchkiln.publish.revoke import revoke
 from torchkiln.publish.tags import Listing
 from torchkiln.reference import Reference
 from torchkiln.registry import Repository, connection

@@ -7,7 +7,8 @@ from tests.support.tiny_images import history, push, snapshot, tiny_image
 from torchkiln.errors import BadInput, Failed
 from torchkiln.publish.aliases import named_by
 from torchkiln.publish.history import releases
-from torchkiln.publish.recall import revoke, roll_back
+from torchkiln.publish.revoke import revoke
+from torchkiln.publish.rollback import roll_back
 from torchkiln.publish.tags import withdrawal_tag
 from torchkiln.publish.verify import verify
 from torchkiln.reference import Reference

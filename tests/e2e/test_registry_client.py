@@ -11,8 +11,8 @@ from tests.support.keys import PASSWORD, offline_signing
 from tests.support.proxy import HANG_UP, private_ca, proxy_before
 from tests.support.tiny_images import certificate_of, history, snapshot, tiny_image
 from torchkiln.errors import Failed, Unavailable
-from torchkiln.pipeline.releasing import release_image
-from torchkiln.pipeline.run import Run
+from torchkiln.pipeline.push import release_image
+from torchkiln.pipeline.services import Services
 from torchkiln.reference import Reference
 from torchkiln.registry import Denied, Repository, connection
 
@@ -266,10 +266,10 @@ def test_signing_sbom_and_mirror_on_a_registry_with_every_habit(
     kiln.write("torchkiln.yaml", f"{{signing_key: ci.key, sbom: true, ca_bundle: {ca}}}")
     with proxy_before(registry, habit, tls) as server, offline_signing(kiln.root, "ci"):
         kiln.write("config.json", json.dumps({"credHelpers": {server.host: "vault"}}))
-        run, prefix = Run(kiln.root), f"{server.host}/hosted"
-        app = run.repository(Reference.parse(f"{prefix}/app"))
+        services, prefix = Services(kiln.root), f"{server.host}/hosted"
+        app = services.repository(Reference.parse(f"{prefix}/app"))
         image = tiny_image(app)
-        release_image(run, app, image, certificate_of(image))
+        release_image(services, app, image, certificate_of(image))
         out = kiln("mirror", "--from", prefix, "--to", "./usb", "--image", "app", "--key", "ci.pub")
         back = kiln("mirror", "--from", "./usb", "--to", f"{prefix}-again")
         verified = kiln("verify", f"{prefix}-again/app:cpu", "--key", "ci.pub", "--save", "saved")

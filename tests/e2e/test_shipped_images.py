@@ -89,7 +89,26 @@ def test_results_are_json_junit_and_a_table(shipped):
     names = {case.get("name") for case in ElementTree.parse(folder / "junit.xml").iter("testcase")}
     assert {"base-is-untouched", "nlp/test_nlp.py::test_libraries_import", "fsdp on cpu"} <= names
     assert json.loads((folder / "recipes.json").read_text())["content_id"].startswith("sha256:")
-    assert re.search(r"fsdp +2 x cpu, gloo +passed", shipped.first_run.out)
+    table = shipped("test", "--image", "nlp:cpu", "--verbose").out
+    assert re.search(r"fsdp +2 x cpu, gloo +passed", table)
+
+
+def test_a_run_takes_at_most_45_lines_for_each_image(shipped):
+    text = shipped.first_run.text
+    assert len(text.splitlines()) <= 45 * len(IMAGES)
+    assert re.search(r"(?m)^nlp:cpu: \d+ passed, \d+ not run$", text)
+    assert re.search(r"(?m)^  \d+ not run: needs a GPU", text)
+    assert re.search(r"(?m)^Published \S+/nlp:cpu-\S+ at `cpu`, with the alias `cpu`: new", text)
+
+
+def test_gpus_per_node_and_out_test_what_is_built_here(shipped, tmp_path):
+    finished = shipped("test", "--image", "nlp:cpu", "--gpus-per-node", "0", "--out", tmp_path)
+    assert "nlp:cpu has been tested" in finished.err
+    for name in ("image.json", "recipes.json"):
+        ours = shipped.root / "build/nlp/cpu/results" / name
+        assert (tmp_path / "nlp/cpu/results" / name).read_text() == ours.read_text()
+    refused = shipped("test", "--image", "nlp:cpu", "--gpus-per-node", "1", status=2)
+    assert "needs 1 GPUs, and 0 can be used here" in refused.err
 
 
 def test_nlp_has_its_libraries_and_oci_labels(shipped, engine, nlp_image):

@@ -14,10 +14,10 @@ from torchkiln.errors import BadInput, Failed, Unavailable
 from torchkiln.formats.certificate import ARTIFACT_TYPE, MEDIA_TYPE, SBOM_TYPE, SIGNATURE_TYPE
 from torchkiln.formats.results import Waiver
 from torchkiln.hashing import digest_of
-from torchkiln.pipeline.releasing import check_release_tools, release_image
-from torchkiln.pipeline.run import Run
-from torchkiln.publish.recall import revoke
-from torchkiln.publish.release import promote
+from torchkiln.pipeline.push import check_release_tools, release_image
+from torchkiln.pipeline.services import Services
+from torchkiln.publish.release import write_release
+from torchkiln.publish.revoke import revoke
 from torchkiln.publish.signing import PublicKey, SigningKey
 from torchkiln.publish.tags import certificate_tag
 from torchkiln.publish.verify import verify
@@ -60,9 +60,9 @@ def test_from_the_settings_to_a_scanners_input(kiln, app, keys):
         shutil.copy(keys / name, kiln.root)
     kiln.write("torchkiln.yaml", "{signing_key: ours.key, public_key: ours.pub, sbom: true}")
     image = tiny_image(app)
-    first = release_image(Run(kiln.root), app, image, certificate_of(image))
+    first = release_image(Services(kiln.root), app, image, certificate_of(image))
     assert first.signed
-    assert release_image(Run(kiln.root), app, image, certificate_of(image)).written == []
+    assert release_image(Services(kiln.root), app, image, certificate_of(image)).written == []
 
     report = kiln("verify", "app:cpu", "--json", "--save", "out").json
     out = kiln.root / "out"
@@ -165,7 +165,7 @@ def test_keys_come_from_variables_too(kiln, app, keys, monkeypatch):
     monkeypatch.setenv("PRIVATE", (keys / "ours.key").read_text())
     monkeypatch.setenv("TORCHKILN_SIGNING_KEY", "env://PRIVATE")
     image = tiny_image(app)
-    release_image(Run(kiln.root), app, image, certificate_of(image))
+    release_image(Services(kiln.root), app, image, certificate_of(image))
     public = (keys / "ours.pub").read_text()
     assert "it is authenticated" in kiln("verify", "app:cpu", "--key=env://KEY", KEY=public).out
     assert "KEY is not set" in kiln("verify", "app:cpu", "--key=env://KEY", status=2).err
@@ -194,9 +194,9 @@ def test_what_cannot_be_signed_is_not_released(keys, app, monkeypatch, variables
     for name, value in ({"TORCHKILN_SIGNING_KEY": "ours.key"} | variables).items():
         monkeypatch.setenv(name, value) if value else monkeypatch.delenv(name, raising=False)
     with pytest.raises(error, match=message):
-        check_release_tools(Run(keys))
+        check_release_tools(Services(keys))
     with pytest.raises(error, match=message) as raised:
-        release_image(Run(keys), app, image, certificate_of(image))
+        release_image(Services(keys), app, image, certificate_of(image))
     assert PASSWORD not in str(raised.value)
     assert snapshot(app) == {}
 
@@ -221,7 +221,7 @@ def test_verify_shows_waivers_and_whether_they_have_ended(kiln, app):
         Waiver(check="fp8", reason="no such card", until=date(2999, 1, 31)),
     ]
     image = tiny_image(app)
-    promote(app, image, certificate_of(image, waivers=waivers), alias=True)
+    write_release(app, image, certificate_of(image, waivers=waivers), alias=True)
     shown = kiln("verify", "app:cpu").out
     assert "Waiver of apex until 2020-01-31, which has passed: upstream bug" in shown
     assert "Waiver of fp8 until 2999-01-31: no such card" in shown

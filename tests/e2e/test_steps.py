@@ -192,7 +192,7 @@ def test_an_existing_dockerfile_is_adopted_and_extended(kiln, shipped_built, run
         run_in("torchkiln/app:default", "sh", "-c", "cat /note.txt; whoami") == "first!\nnobody\n"
     )
     note.write_text("second")
-    assert "no longer answers" in kiln("build", "--locked", status=1).err
+    assert "is out of date" in kiln("build", "--locked", status=1).err
     kiln("build")
     assert run_in("torchkiln/app:default", "cat", "/note.txt") == "second!\n"
 

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from torchkiln.certify.expected import same_release
 from torchkiln.certify.faults import Fault
+from torchkiln.certify.image.expected import same_release
 from torchkiln.lock.environment import Environment, name_of, requirements_of
 from torchkiln.lock.target import Target
 from torchkiln.spec.variant import matches

@@ -3,7 +3,7 @@
 from torchkiln.certify.verdict import judge
 from torchkiln.formats.certificate import Certificate
 from torchkiln.formats.checks import IMAGE_CHECKS, REQUIRED_RECIPES
-from torchkiln.formats.results import Check, Gpu, Hardware, Origin, Results
+from torchkiln.formats.results import Check, Gpu, Hardware, Results, SpecFacts
 
 CONTENT = "sha256:" + "c" * 64
 
@@ -29,7 +29,7 @@ def results_on(gpus=0, content_id=CONTENT, **changes):
     return [
         Results(
             suite="image",
-            origin=Origin(base=f"cpu@{CONTENT}", certify="cpu"),
+            origin=SpecFacts(base=f"cpu@{CONTENT}", certify="cpu"),
             checks=[Check(name=name, status="passed") for name in IMAGE_CHECKS],
             **common,
         ),

@@ -7,7 +7,7 @@ import tarfile
 import uuid
 
 from tests.support.results import certificate_on
-from torchkiln.publish.release import promote
+from torchkiln.publish.release import write_release
 from torchkiln.reference import Reference
 from torchkiln.registry import Repository
 
@@ -35,7 +35,7 @@ def publish_shell_image(docker, engine, registry, folder):
         base="scratch",
         versions={},
     )
-    promote(repository, image, certificate, alias=True)
+    write_release(repository, image, certificate, alias=True)
     return str(reference), str(reference.with_digest(image.manifest.digest))
 
 

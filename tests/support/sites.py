@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 import pytest
 
 from tests.support.workspace import Kiln
-from torchkiln.pipeline.launching import launcher_for
-from torchkiln.pipeline.run import Run
+from torchkiln.pipeline.services import Services
 
 
 def on(*names):
@@ -60,4 +59,4 @@ class Site:
         return self.kiln(*self.arguments(*flags, command=command), status=status, **env)
 
     def run(self, job):
-        return launcher_for(Run(self.kiln.root), self.on).run(replace(job, name=self.name))
+        return Services(self.kiln.root).launcher(self.on).run(replace(job, name=self.name))

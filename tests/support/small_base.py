@@ -7,8 +7,8 @@ import uuid
 import pytest
 
 from tests.support.results import results_on
-from torchkiln.certify.image_checks import checks_hash
-from torchkiln.certify.results_files import write_results
+from torchkiln.certify.image.conditions import checks_hash
+from torchkiln.certify.results_files import store_in
 from torchkiln.spec.workspace import Workspace
 
 _PACK = """
@@ -55,8 +55,8 @@ def pass_tests(kiln, engine, image, variant="default"):
     chosen = Workspace(kiln.root).variants(image)[variant]
     content_id = engine.config(f"torchkiln/{chosen}").content_id
     conditions = {"conditions": checks_hash(chosen, {}), "image": image, "variant": variant}
-    results = results_on(content_id=content_id)
-    write_results(chosen, [each.model_copy(update=conditions) for each in results])
+    results = [each.model_copy(update=conditions) for each in results_on(content_id=content_id)]
+    store_in(chosen.output.results, str(chosen), results)
 
 
 @pytest.fixture(scope="session")

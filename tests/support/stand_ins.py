@@ -5,7 +5,7 @@ import shutil
 from dataclasses import asdict, dataclass
 
 from tests.support.workspace import REPOSITORY
-from torchkiln.build.site import Subject
+from torchkiln.build.site import StepLabel
 from torchkiln.hashing import canonical_json
 from torchkiln.registry import Manifest
 
@@ -72,7 +72,7 @@ def publish_stand_in(site, repository, cpu_base, version, folder):
     (folder / "Dockerfile").write_text((context / "Dockerfile").read_text() + "".join(lines))
     local, platform = f"torchkiln/stand-in:{version}", site.engine.platform
     options = {"platform": platform, "tag": local, "arguments": {"CPU_BASE": cpu_base}}
-    site.build(folder, lambda instruction: Subject(instruction.text), print, **options)
+    site.build(folder, lambda instruction: StepLabel(instruction.text), print, **options)
     site.engine.push(local, repository.reference.with_tag(f"native-{version}"), print)
     site.engine.untag(local)
 

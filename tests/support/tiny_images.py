@@ -10,7 +10,7 @@ from datetime import UTC, datetime, timedelta
 from tests.support.results import certificate_on
 from torchkiln.formats.results import Packages
 from torchkiln.hashing import digest_of
-from torchkiln.publish.release import promote
+from torchkiln.publish.release import write_release
 from torchkiln.publish.tags import candidate_tag
 from torchkiln.registry import Manifest
 
@@ -71,7 +71,7 @@ def certificate_of(image, gpus=0, variant="cpu", **changes):
 
 
 def push(store, image, gpus=0, variant="cpu", alias=True, **options):
-    return promote(store, image, certificate_of(image, gpus, variant), alias=alias, **options)
+    return write_release(store, image, certificate_of(image, gpus, variant), alias=alias, **options)
 
 
 def history(store, *hours, **options):

@@ -11,10 +11,11 @@ from benchmarks.figures import Figure, Target, interleaved
 from benchmarks.lab import Lab
 from benchmarks.report import Conditions, Report
 from benchmarks.rows import ROWS, Row, scale
+from tasks import bench
 from tests.support.workspace import REPOSITORY, Kiln
 from torchkiln.errors import Failed
 from torchkiln.pipeline.run import Run
-from torchkiln.tasks.project import bench
+from torchkiln.pipeline.services import Services
 
 
 @pytest.mark.parametrize(
@@ -57,7 +58,7 @@ def test_the_table_shows_spread_ratio_and_a_missed_target():
 
 
 def test_peak_memory_is_the_commands_own(tmp_path):
-    with Lab.open(Run(tmp_path)) as lab:
+    with Lab.open(Run(Services(tmp_path))) as lab:
         idle, busy = (
             lab.observe([sys.executable, "-S", "-c", f"b'x' * {size}"], tmp_path).peak_mb
             for size in (1, 100_000_000)
@@ -75,7 +76,7 @@ def test_a_cheap_row_runs_and_a_broken_one_does_not_stop_it(tmp_path, monkeypatc
     monkeypatch.setattr(scale, "IMAGES", (2, 4))
     monkeypatch.setitem(ROWS, "unchanged", Row(broken, 1))
 
-    running.run_benchmarks(run := Run(tmp_path), ["render", "unchanged"], "1")
+    running.run_benchmarks(run := Run(Services(tmp_path)), ["render", "unchanged"], "1")
 
     written = json.loads((tmp_path / "build/bench.json").read_text())
     time, memory = written["figures"]
@@ -94,7 +95,7 @@ def test_an_interrupted_run_keeps_the_rows_it_finished(tmp_path, monkeypatch):
     monkeypatch.setitem(ROWS, "package", Row(interrupted, 1))
 
     with pytest.raises(KeyboardInterrupt):
-        running.run_benchmarks(Run(tmp_path), [], None)
+        running.run_benchmarks(Run(Services(tmp_path)), [], None)
 
     assert "| Finished |" in (tmp_path / "build/bench.md").read_text()
 

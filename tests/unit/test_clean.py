@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tests.support.workspace import REPOSITORY, Kiln
 from torchkiln.engine.storage import bytes_freed
-from torchkiln.pipeline.presence import Presence
+from torchkiln.pipeline.shared_lock import SharedLock
 
 
 def test_wheels_that_a_lock_names_stay_although_nothing_was_built(kiln):
@@ -30,14 +30,14 @@ def test_wheels_that_a_lock_names_stay_although_nothing_was_built(kiln):
 def test_it_waits_for_other_runs_and_they_wait_for_it(kiln):
     kiln.spec("base: cpu")
     kiln("render")
-    presence, output = Presence(Path(kiln.env["TORCHKILN_HOME"])), kiln.root / "build"
-    presence.announce()
+    presence, output = SharedLock(Path(kiln.env["TORCHKILN_HOME"])), kiln.root / "build"
+    presence.hold_shared()
     with kiln.start("clean", "--json") as clean:
         assert "Waiting for the other torchkiln runs" in clean.stderr.readline()
         assert output.exists()
-        presence.withdraw()
+        presence.release()
         assert [item["kind"] for item in json.load(clean.stdout)["items"]] == ["output"]
-    with presence.alone():
+    with presence.hold_alone():
         render = kiln.start("render")
         assert "Waiting for `clean`" in render.stderr.readline()
         assert not output.exists()

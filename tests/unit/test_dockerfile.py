@@ -161,7 +161,7 @@ def test_rendered_dockerfiles_pass_hadolint(kiln, site):
         cmd: python
     """)
     files = kiln("render", TORCHKILN_CA_BUNDLE="ca.pem", **site).out.split()
-    assert len(files) == 17
+    assert len(files) == 21
     linted = subprocess.run(
         [PROGRAMS / "hadolint", *files], cwd=kiln.root, capture_output=True, text=True
     )

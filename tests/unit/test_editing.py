@@ -2,9 +2,9 @@
 
 import pytest
 
+from torchkiln.parsing.location import Location
 from torchkiln.spec.editing import SpecEditor
-from torchkiln.spec.location import Location
-from torchkiln.spec.series import Release
+from torchkiln.spec.series import BaseVersion
 
 CASES = [
     (
@@ -45,7 +45,7 @@ def test_successors_are_of_the_same_series_and_in_numeric_order():
         "24.12-py3",
         "26.01-py3",
     ]
-    assert list(map(str, Release.parse("25.06-py3").successors(tags))) == [
+    assert list(map(str, BaseVersion.parse("25.06-py3").successors(tags))) == [
         "25.08-py3",
         "25.10-py3",
         "26.01-py3",

@@ -5,7 +5,7 @@ import pytest
 from torchkiln.certify.compatibility import fit
 from torchkiln.certify.fleet import fleet_checks
 from torchkiln.errors import BadInput
-from torchkiln.spec.cards import NVIDIA, find_card
+from torchkiln.spec.gpus import NVIDIA, find_gpu
 from torchkiln.spec.settings import load_settings
 
 NGC_24_02 = {"cuda": "12.3.2.001", "driver": "545.23.08", "architectures": "5.2 6.0 6.1 7.0 7.2 7.5 8.0 8.6 8.7 9.0+PTX"}  # fmt: skip
@@ -51,11 +51,11 @@ def fleet(tmp_path):
     ],
 )
 def test_a_driver_fits_natively_through_compatibility_or_not(versions, card, driver, answer):
-    assert fit(versions, find_card(card), driver).driver.answer == answer
+    assert fit(versions, find_gpu(card), driver).driver.answer == answer
 
 
 def test_an_unlisted_branch_is_a_warning():
-    card = find_card("H100")
+    card = find_gpu("H100")
     assert "does not list branch 560" in fit(NGC_26_10, card, "560.35").driver.reason
     assert "does not list" not in fit(NGC_26_10, card, "535.104").driver.reason
 
@@ -83,12 +83,12 @@ def test_an_unlisted_branch_is_a_warning():
 )
 def test_kernels_are_there_for_the_card_or_not(cuda, architectures, card, driver, answer):
     versions = {"cuda": cuda, "architectures": architectures}
-    assert fit(versions, find_card(card), driver).kernels.answer == answer
+    assert fit(versions, find_gpu(card), driver).kernels.answer == answer
 
 
 def test_a_bundled_driver_compiles_ptx():
     versions = NGC_24_02 | {"architectures": "8.0+PTX"}
-    assert fit(versions, find_card("H100"), "535.104").kernels.answer == "ptx"
+    assert fit(versions, find_gpu("H100"), "535.104").kernels.answer == "ptx"
 
 
 @pytest.mark.parametrize(
@@ -113,14 +113,14 @@ def test_a_bundled_driver_compiles_ptx():
     ],
 )
 def test_cards_are_known_by_their_names_and_never_guessed(written, known):
-    card = find_card(written)
+    card = find_gpu(written)
     assert (card and card.name) == known
 
 
 def test_no_card_hides_another():
     kinds = (NVIDIA["cards"][kind] for kind in ("data-centre", "other"))
     names = [name for kind in kinds for names in kind.values() for name in names]
-    assert [find_card(name).name for name in names] == names
+    assert [find_gpu(name).name for name in names] == names
 
 
 @pytest.mark.parametrize(

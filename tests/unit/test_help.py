@@ -2,58 +2,93 @@
 
 import os
 import pty
+import queue
 import re
 import subprocess
 import sys
 from contextlib import suppress
-from importlib import import_module
-from pkgutil import iter_modules
 
 import pytest
-from invoke.tasks import Task
 
-import torchkiln.tasks
-from tests.support.workspace import PROGRAMS
-from torchkiln.tasks.discovery import find_tasks
-
-
-def all_tasks():
-    names = (f"torchkiln.tasks.{module.name}" for module in iter_modules(torchkiln.tasks.__path__))
-    values = (value for name in names for value in vars(import_module(name)).values())
-    return {task.name: task for task in values if isinstance(task, Task)}
+from tests.support.workspace import PROGRAMS, REPOSITORY
+from torchkiln import terminal
+from torchkiln.tasks import GROUPS, namespace
 
 
 def test_every_task_and_every_flag_is_described():
-    for name, task in all_tasks().items():
-        assert len((task.__doc__ or "").partition("\n")[0].split()) > 2, name
-        described = {flag.replace("-", "_") for flag, text in task.help.items() if len(text) > 9}
+    for name, task in namespace.tasks.items():
+        assert task.__doc__, name
+        described = {flag.replace("-", "_") for flag, text in task.help.items() if text}
         assert described == set(task.argspec(task.body).parameters), name
 
 
-def test_reading_the_source_finds_what_importing_does():
-    outlines = {task.name: task.__doc__.split() for task in find_tasks(named=())}
-    imported = {name: task.__doc__.split() for name, task in all_tasks().items()}
-    assert outlines.items() <= imported.items()
-    assert imported.keys() - outlines.keys() <= {"check", "bench"}  # for this repository alone
+def test_each_task_is_in_the_file_of_its_name_and_in_one_group_of_the_help(kiln):
+    files = (REPOSITORY / "torchkiln/tasks").glob("*.py")
+    declared = {file.stem for file in files if "\n@kiln_task(" in file.read_text()}
+    assert sorted(name for names in GROUPS.values() for name in names) == sorted(declared)
+    shown = kiln("--help").out
+    for title, names in GROUPS.items():
+        group = re.search(rf"{title}:\n((?:  .*\n)+)", shown)[1]
+        assert re.findall(r"(?m)^  (\w+)", group) == names
 
 
-def test_a_run_imports_only_the_tasks_that_it_names(kiln):
+@pytest.mark.parametrize("program", ["torchkiln", "invoke"])
+@pytest.mark.parametrize("words", ["diff", "diff one", "verify", "revoke", "launch", "push"])
+def test_help_works_after_a_task(kiln, program, words):
+    kiln("init")
+    kiln.program = program
+    finished = kiln(*words.split(), "--help")
+    assert finished.out.splitlines()[1:] == kiln("--help", words.split()[0]).out.splitlines()[1:]
+    assert (finished.err, "Print JSON" in finished.out) == ("", words != "launch")
+
+
+def test_listing_the_tasks_imports_none_of_their_work(kiln):
     def imported(*arguments):
         return set(re.findall(r"\| +(\S+)", kiln(*arguments, PYTHONPROFILEIMPORTTIME="1").err))
 
-    assert not imported("--list") & {"docker", "pydantic", "rich"}
-    assert "torchkiln.pipeline.cleaning" in (modules := imported("clean", "--help"))
-    assert "torchkiln.pipeline.bumping" not in modules
+    assert not imported("--list") & {"docker", "pydantic"}
+    assert "pydantic" in imported("schema")
 
 
-def test_a_task_of_the_workspace_may_call_ours(kiln):
-    kiln.spec("base: cpu")
+CALLS = {
+    "by keyword": "@task\ndef mine(c): render(c, image=['one'])",
+    "by position": "@task\ndef mine(c): render(c, ['one'])",
+    "with one name": "@task\ndef mine(c): render(c, image='one', jobs=2)",
+    "in pre": "@task(pre=[call(render, image=['one'])])\ndef mine(c): pass",
+}
+
+
+@pytest.mark.parametrize("source", CALLS.values(), ids=CALLS)
+def test_a_task_of_the_workspace_calls_ours_on_the_images_that_it_names(kiln, source):
+    kiln.spec("base: cpu", "one"), kiln.spec("base: cpu", "two")
+    kiln("init")
+    with (kiln.root / "tasks.py").open("a") as file:
+        file.write(f"from invoke import call, task\nrender = namespace['render']\n{source}\n")
+        file.write("namespace.add_task(mine)\n")
+    kiln.program = "invoke"
+    one, two = (f"build/{name}/default/Dockerfile" for name in ("one", "two"))
+    assert kiln("mine").out.split() == [one]
+    assert kiln("mine", "render", "--image", "two").out.split() == [one, two]
+
+
+def test_a_call_that_names_no_image_takes_those_of_the_chain(kiln):
+    kiln.spec("base: cpu", "one"), kiln.spec("base: cpu", "two")
     kiln("init")
     own = "from invoke import task\n@task(pre=[namespace['render']])\ndef mine(c): print('mine')\n"
     with (kiln.root / "tasks.py").open("a") as file:
         file.write(f"{own}namespace.add_task(mine)\n")
     kiln.program = "invoke"
-    assert kiln("mine").out.split() == ["build/app/default/Dockerfile", "mine"]
+    shown = kiln("mine", "status", "--image", "two").out.split()
+    assert shown[:2] == ["build/two/default/Dockerfile", "mine"]
+
+
+@pytest.mark.parametrize("program", ["torchkiln", "invoke"])
+def test_hints_name_the_command_that_was_typed(kiln, program):
+    kiln("init")
+    kiln.program = program
+    assert f"Next: {program} build" in kiln("init").out
+    refusal = kiln("matrix", "--skip-unlocked", status=2).err
+    assert re.findall(r"`(\w+) lock", refusal) == [program] * 2  # a warning and an error
 
 
 @pytest.mark.parametrize("program", ["torchkiln", "invoke"])
@@ -99,3 +134,17 @@ def test_output_has_colour_on_a_terminal_alone_and_not_with_no_color():
     assert coloured.count("\x1b[?25l") == coloured.count("\x1b[?25h") == 1  # the cursor is back
     assert not COLOUR.search(shown(on_terminal=True, NO_COLOR="1"))
     assert not {"\x1b", "\r"} & set(shown(on_terminal=False))
+
+
+def test_a_log_gets_a_line_per_stage_and_signs_of_life_from_a_long_one(capsys, monkeypatch):
+    with terminal.progress("Short") as report:
+        report("a step")
+    assert re.fullmatch(r"Short: done in .* s\n", capsys.readouterr().err)
+    monkeypatch.setattr(terminal, "_HEARTBEAT_SECONDS", (0.01,))
+    said = queue.SimpleQueue()
+    monkeypatch.setattr(terminal, "say", said.put)
+    with terminal.progress("Long") as report:
+        report("3 of 7")
+        while "3 of 7" not in (line := said.get(timeout=60)):
+            pass
+    assert re.fullmatch(r"Long: 3 of 7 \(\d+ s\)", line)

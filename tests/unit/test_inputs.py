@@ -9,9 +9,9 @@ from tests.support.workspace import REPOSITORY
 from torchkiln import bundled
 from torchkiln.build import templates
 from torchkiln.build.inputs import inputs_hash
-from torchkiln.certify import image_checks
+from torchkiln.certify.image import conditions
 from torchkiln.lock.lockfile import read_lock
-from torchkiln.pipeline.locking import plan_of
+from torchkiln.pipeline.stored_locks import plan_of
 from torchkiln.spec.settings import load_settings
 from torchkiln.spec.workspace import Workspace
 
@@ -24,7 +24,7 @@ COPIED = "images/nlp/conf/a.txt"
 def root(kiln, monkeypatch):
     """The shipped images, on a copy of torchkiln's own files that a test may edit."""
     shutil.copytree(REPOSITORY / "images", kiln.root / "images", dirs_exist_ok=True)
-    for name in ("TEMPLATES", "RECIPES", "IMAGE_CHECKS", "INSIDE_SCRIPTS"):
+    for name in ("TEMPLATES", "RECIPES", "IMAGE_CHECKS", "INSIDE_SCRIPTS", "PACKAGE"):
         copy = shutil.copytree(getattr(bundled, name), kiln.root / f"own_{name.lower()}")
         monkeypatch.setattr(bundled, name, copy)
     kiln.write(COPIED, "a").chmod(0o644)
@@ -35,7 +35,7 @@ def root(kiln, monkeypatch):
 
 def as_in_a_new_process():
     templates._environment.cache_clear()
-    image_checks._bundled_checks.cache_clear()
+    conditions._bundled_checks.cache_clear()
 
 
 def hashes(root):
@@ -43,7 +43,7 @@ def hashes(root):
     as_in_a_new_process()
     variant = Workspace(root).variants("nlp")["cpu"]
     plan = plan_of(variant, [read_lock(each) for each in variant.lineage])
-    return inputs_hash(plan), image_checks.checks_hash(variant, load_settings(root).fleet)
+    return inputs_hash(plan), conditions.checks_hash(variant, load_settings(root).fleet)
 
 
 def append(name, line):
@@ -72,9 +72,7 @@ OF_THE_IMAGE = {
     "the parent's spec": append(PARENT, "steps: [env: {A: b}]"),
     "a locked wheel": set_in(LOCK, "sections", 0, "added", 0, "origin", "sha256"),
     "the base": set_in(PARENT_LOCK, "base", "digest"),
-    "a copied file": append(COPIED, "b"),
     "a copied file's mode": lambda root: (root / COPIED).chmod(0o755),
-    "a copied file's name": lambda root: (root / COPIED).rename(root / f"{COPIED}.old"),
     "a template": append("own_templates/dockerfile/image.j2", "STOPSIGNAL 9"),
     "a recipe": append("own_recipes/builtin/amp.py", "pass"),
     "a recipe of the workspace": append("recipes/mine.py", "pass"),
@@ -83,14 +81,23 @@ OF_ITS_CERTIFICATION = {
     "a check": append("images/nlp/test_nlp.py", "pass"),
     "a check of the parent": append("images/pytorch/test_new.py", "pass"),
     "a check of torchkiln": append("own_image_checks/test_packages.py", "pass"),
+    "a file that a check could read": append("images/nlp/data/limits.json", "{}"),
+    "what all checks share": append("images/conftest.py", "pass"),
+    "code that a check imports": append("own_package/lock/environment.py", "pass"),
+    "a fixture in a subfolder": append("own_package/certify/image/blame.py", "pass"),
+    "the table of GPUs": append("own_package/spec/nvidia.toml", "[more]"),
     "the level": append(SPEC, "certify: gpu"),
     "the fleet": append("torchkiln.yaml", "fleet: {a: {gpu: H100, driver: '580.65'}}"),
 }
-OF_BOTH = {"the installer": append("own_inside_scripts/install_bytecode.py", "pass")}
+OF_BOTH = {
+    "the installer": append("own_inside_scripts/install_bytecode.py", "pass"),
+    "a copied file": append(COPIED, "b"),
+    "a copied file's name": lambda root: (root / COPIED).rename(root / f"{COPIED}.old"),
+}
 OF_NEITHER = {
     "a comment": append(SPEC, "# a comment"),
     "a file's time": lambda root: (root / COPIED).touch(),
-    "a file that is not copied": append("images/nlp/README.md", "text"),
+    "code that no check uses": append("own_package/certify/junit.py", "# a comment"),
     "the route": append("torchkiln.yaml", "apt_mirror: http://mirror.test/debian\njobs: 3"),
 }
 

@@ -1,30 +1,44 @@
-"""Work side by side, and what an interruption does to it."""
+"""Parallel work, and what an interruption does to it."""
 
 import threading
+from contextlib import suppress
 
 import pytest
 
 from torchkiln import processes
-from torchkiln.jobs import map_side_by_side, side_by_side
+from torchkiln.jobs import in_parallel, map_in_parallel
 
 
-def test_no_more_than_so_many_run_and_each_after_those_that_it_needs():
-    pair, running, ended, seen = threading.Barrier(2, timeout=60), set(), set(), {}
+def test_an_item_waits_for_those_that_it_comes_after_although_a_job_is_free():
+    events, free_one_ended = [], threading.Event()
 
     def work(item):
-        running.add(item)
-        pair.wait()
-        seen[item] = (len(running), set(ended))
-        pair.wait()
-        running.remove(item)
-        ended.add(item)
+        events.append(f"{item} starts")
+        if item == "parent":
+            assert free_one_ended.wait(60)
+        events.append(f"{item} ends")
+        if item == "free":
+            free_one_ended.set()
 
-    side_by_side("abcdef", work, 2, lambda item: "ab" if item in "cd" else "abcd" * (item in "ef"))
-    assert [seen[item] for item in "ace"] == [(2, set()), (2, set("ab")), (2, set("abcd"))]
+    in_parallel(["parent", "child", "free"], work, 2, lambda item: ["parent"] * (item == "child"))
+    assert events.index("free ends") < events.index("parent ends") < events.index("child starts")
+
+
+def test_as_many_run_at_once_as_there_are_jobs_and_no_more():
+    two, three, met = threading.Barrier(2, timeout=60), threading.Barrier(3, timeout=0.5), []
+
+    def work(item):
+        with suppress(threading.BrokenBarrierError):
+            three.wait()
+            met.append(item)
+        two.wait()
+
+    in_parallel("abcdef", work, 2, lambda item: ())
+    assert met == []
 
 
 def test_results_keep_their_order():
-    assert map_side_by_side(str.upper, list("abcde"), 3) == list("ABCDE")
+    assert map_in_parallel(str.upper, list("abcde"), 3) == list("ABCDE")
 
 
 def test_an_error_in_one_job_ends_the_programs_of_the_others_and_lets_them_clean_up():
@@ -40,12 +54,12 @@ def test_an_error_in_one_job_ends_the_programs_of_the_others_and_lets_them_clean
 
     def work(item):
         if item == "sleeps":
-            map_side_by_side(sleep, [0, 1], 2)  # jobs have jobs of their own, such as downloads
+            map_in_parallel(sleep, [0, 1], 2)  # jobs have jobs of their own, such as downloads
         elif started.wait(60):
             raise LookupError(item)
 
     with pytest.raises(LookupError):
-        side_by_side(["sleeps", "fails"], work, 2, lambda item: ())
+        in_parallel(["sleeps", "fails"], work, 2, lambda item: ())
     assert cleaned
 
 

@@ -11,15 +11,17 @@ from ruamel.yaml import YAML
 
 from tests.support.workspace import REPOSITORY
 from torchkiln.errors import BadInput, Unavailable
-from torchkiln.launch import pod_states, slurm_states, watching
-from torchkiln.launch.docker_run import DockerSetup
+from torchkiln.launch import watching
+from torchkiln.launch.docker.commands import DockerSetup
 from torchkiln.launch.ending import Ending
 from torchkiln.launch.job import Job, Mount
-from torchkiln.launch.manifests import KubernetesSetup, merged
-from torchkiln.launch.sbatch import SlurmSetup
-from torchkiln.pipeline.launchers import cluster_for, parse_mount
-from torchkiln.pipeline.run import Run
-from torchkiln.tasks.launching import launch
+from torchkiln.launch.kubernetes import pod_states
+from torchkiln.launch.kubernetes.manifests import KubernetesSetup, merged
+from torchkiln.launch.site import parse_mount
+from torchkiln.launch.slurm import states as slurm_states
+from torchkiln.launch.slurm.sbatch import SlurmSetup
+from torchkiln.pipeline.services import Services
+from torchkiln.tasks.launch import launch
 
 DIGEST = "sha256:" + "a" * 64
 IMAGE = f"registry.example.com/team/nlp@{DIGEST}"
@@ -162,10 +164,10 @@ def test_mounts(tmp_path):
 def test_the_manuals_settings_reach_the_job(tmp_path):
     manual = (REPOSITORY / "docs/clusters.md").read_text()
     (tmp_path / "torchkiln.yaml").write_text(manual.split("```yaml")[1].split("```")[0])
-    script = cluster_for(Run(tmp_path), "slurm").describe(job(gpus_per_node=8))
+    script = Services(tmp_path).launcher("slurm").describe(job(gpus_per_node=8))
     assert {"#SBATCH --partition=h100", "#SBATCH --gres=gpu:8"} <= set(script.splitlines())
     assert "--cpus-per-task" not in script
-    batch, _ = YAML().load_all(cluster_for(Run(tmp_path), "kubernetes").describe(job()))
+    batch, _ = YAML().load_all(Services(tmp_path).launcher("kubernetes").describe(job()))
     [container] = batch["spec"]["template"]["spec"]["containers"]
     assert (container["image"], container["envFrom"]) == (
         IMAGE,
@@ -188,7 +190,7 @@ def test_the_manuals_settings_reach_the_job(tmp_path):
 def test_bad_settings(tmp_path, settings, cause):
     (tmp_path / "torchkiln.yaml").write_text(settings)
     with pytest.raises(BadInput) as caught:
-        cluster_for(Run(tmp_path), "slurm")
+        Services(tmp_path).launcher("slurm")
     assert cause in str(caught.value)
     assert "torchkiln.yaml:1" in str(caught.value)
 
@@ -229,5 +231,4 @@ def refusal_of(tmp_path, monkeypatch, capsys):
 
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(launch, "help", dict(launch.help))  # invoke empties it as it parses
     return refusal

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.results import results_on
-from torchkiln.certify.report import Subject, as_html, as_markdown, charts, plotting
 from torchkiln.formats.results import Check, Packages, Waiver
+from torchkiln.report import ReportData, as_html, as_markdown, charts, plotting
 
 MARKUP = "</title></pre>\"'><img src=x> [link](https://x.test) | `a`\n# b \x1b[31m"
 CURVES = {"reference_loss": [4, 3, 2, 1], "loss": [4, 3, 2, 1]}
@@ -30,7 +30,7 @@ class Page(HTMLParser):
 
 
 def subject(*, gpus=0, needs=None, **changes):
-    return Subject("app:cpu", results_on(gpus, **changes), needs)
+    return ReportData("app:cpu", results_on(gpus, **changes), needs)
 
 
 def write(kiln, folder, all_results):
@@ -45,7 +45,7 @@ def write(kiln, folder, all_results):
         (subject(needs="gpu"), "Certified at cpu, below the gpu that publishing needs"),
         (subject(status="failed"), "Not certified"),
         (subject(status="not-run"), "Not certified"),
-        (Subject("x", [r.model_copy(update={"partial": True}) for r in results_on()]), "Not certified"),
+        (ReportData("x", [r.model_copy(update={"partial": True}) for r in results_on()]), "Not certified"),
     ],
 )  # fmt: skip
 def test_the_verdict_is_the_judges(about, headline):
@@ -66,7 +66,7 @@ def test_text_from_an_image_stays_text_and_the_page_loads_nothing():
         "packages": Packages(python=listed, unlocked=listed, apt_added=listed),
         "waivers": [Waiver(check=MARKUP, reason=MARKUP, until="2030-01-01")],
     }
-    about = Subject(MARKUP, [image.model_copy(update=changes), recipes], None, listed, [MARKUP])
+    about = ReportData(MARKUP, [image.model_copy(update=changes), recipes], None, listed, [MARKUP])
 
     source = as_html(about)
     page = Page(source)
@@ -137,7 +137,7 @@ def test_package_changes_are_against_the_base():
         unlocked={"wild": "1"},
         apt_added={"git": "1:2.39"},
     )
-    about = Subject("x", [results_on()[0].model_copy(update={"packages": packages})])
+    about = ReportData("x", [results_on()[0].model_copy(update={"packages": packages})])
     assert [(change.name, change.how) for change in about.package_changes] == [
         ("numpy", "changed"),
         ("old", "removed"),

@@ -6,7 +6,7 @@ import string
 
 import pytest
 
-from torchkiln.certify.secret_rules import in_file, in_instruction, in_variable
+from torchkiln.certify.image.secret_rules import in_file, in_instruction, in_variable
 
 
 def made_up(length, alphabet=string.ascii_letters + string.digits):

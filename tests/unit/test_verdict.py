@@ -10,13 +10,14 @@ from tests.support.results import CONTENT, results_on
 from tests.support.workspace import REPOSITORY
 from torchkiln.certify.junit import junit
 from torchkiln.certify.recipes import extract_results, mark_inherited
+from torchkiln.certify.results_files import merge
 from torchkiln.certify.verdict import judge
 from torchkiln.certify.waivers import today
-from torchkiln.errors import BadInput, Failed
+from torchkiln.errors import BadInput, Refused
 from torchkiln.formats.checks import IMAGE_CHECKS, OPTIONAL_IMAGE_CHECKS, SPEED_GATE
 from torchkiln.formats.image import ImageConfig
 from torchkiln.formats.results import Check, Floor, Results, SpeedRules
-from torchkiln.launch.docker_run import DockerSetup
+from torchkiln.launch.docker.commands import DockerSetup
 from torchkiln.launch.job import Job
 from torchkiln.publish.gate import admit
 
@@ -56,19 +57,21 @@ def test_cuda_checks_count_only_with_as_many_gpus():
 
 
 @pytest.mark.parametrize(
-    ("results", "checks", "reason"),
+    ("results", "checks", "code"),
     [
-        ([], "checks", "is untested."),
-        (results_on()[:1], "checks", "untested in part"),
-        (results_on(gpus=1, status="failed"), "checks", "failed its test: nccl on cuda"),
-        (results_on(gpus=1, content_id="sha256:" + "d" * 64), "checks", "changed since its test"),
-        (results_on(gpus=1), "other checks", "The checks of app have changed"),
-        (results_on(), "checks", "certified at `cpu`, below its `certify: gpu`"),
+        ([], "checks", "untested"),
+        (results_on()[:1], "checks", "partly-tested"),
+        (results_on(gpus=1, status="failed"), "checks", "failed-test"),
+        (results_on(gpus=1, content_id="sha256:" + "d" * 64), "checks", "image-changed"),
+        (results_on(gpus=1), "other checks", "checks-changed"),
+        (results_on(), "checks", "level-too-low"),
     ],
 )
-def test_each_refusal_says_which_it_is(results, checks, reason):
-    with pytest.raises(Failed, match=reason):
+def test_each_refusal_says_which_it_is(results, checks, code):
+    with pytest.raises(Refused) as refusal:
         admit("app", CONTENT, checks, "gpu", results, today())
+    assert refusal.value.code == code
+    assert str(refusal.value).partition("\n")[0].endswith(f"[{code}]")
 
 
 def test_results_of_a_cluster_are_held_to_the_present_floors_and_waivers():
@@ -78,7 +81,7 @@ def test_results_of_a_cluster_are_held_to_the_present_floors_and_waivers():
     rules = SpeedRules(floors=[Floor(figure="x", at_least=600)])
     floored = image.model_copy(update={"origin": image.origin.model_copy(update={"speed": rules})})
     for results in ([floored, recipes], with_check(results_on(), name=SPEED_GATE, status="waived")):
-        with pytest.raises(Failed, match="timed under other terms"):
+        with pytest.raises(Refused, match="speed-rules-changed"):
             admit("app", CONTENT, "checks", "cpu", results, today())
 
 
@@ -93,6 +96,29 @@ def test_containers_of_one_host_are_no_second_node(launcher, level):
         judge([image, recipes.model_copy(update={"checks": across, "launcher": launcher})]).level
         == level
     )
+
+
+@pytest.mark.parametrize(
+    ("change", "replaces"),
+    [
+        ({}, True),
+        ({"started": "2000-01-01T00:00:00Z"}, False),
+        ({"partial": True}, False),
+        ({"partial": True, "checks": [Check(name="amp", status="failed")]}, True),
+    ],
+)
+def test_later_results_replace_earlier_ones_but_a_partial_run_only_by_failing(change, replaces):
+    image, recipes = results_on()
+    fresh = recipes.model_copy(update={"seconds": 99} | change)
+    assert merge([image, recipes], [fresh]) == [image, fresh if replaces else recipes]
+
+
+def test_results_of_other_content_go_and_those_of_another_launcher_stay():
+    image, recipes = results_on()
+    on_slurm = recipes.model_copy(update={"launcher": "slurm-2x1"})
+    assert merge([image, recipes], [on_slurm]) == [image, recipes, on_slurm]
+    rebuilt = image.model_copy(update={"content_id": "sha256:" + "d" * 64})
+    assert merge([image, recipes], [rebuilt]) == [rebuilt]
 
 
 def test_a_higher_level_than_asked_is_admitted_as_such():

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from docker.utils.build import exclude_paths
 
-from torchkiln.build.site import Site, Subject, read_secrets
+from torchkiln.build.site import Site, StepLabel, read_secrets
 from torchkiln.hashing import canonical_json, digest_of, hash_file
 from torchkiln.spec.image import Adoption
 from torchkiln.spec.trees import Tree
@@ -37,8 +37,8 @@ def build_adopted(
 ) -> None:
     where = root.base_where
     site.build(
-        root.output / "adopted",
-        lambda instruction: Subject(f"`{instruction.text[:100]}` in {adoption.file}", where),
+        root.output.adopted,
+        lambda instruction: StepLabel(f"`{instruction.text[:100]}` in {adoption.file}", where),
         report,
         dockerfile=root.where.find(adoption.file),
         context=root.where.find(adoption.context),

@@ -12,6 +12,7 @@ from torchkiln.files import exclusive
 from torchkiln.formats.image import ImageConfig
 from torchkiln.formats.lock import BasePin
 from torchkiln.hashing import hash_data
+from torchkiln.paths import Home
 from torchkiln.reference import Reference
 from torchkiln.registry import Repository
 from torchkiln.spec.settings import Settings
@@ -69,7 +70,9 @@ def pin_base(site: Site, variant: Variant, platform: str) -> BasePin:
 def provide_base(site: Site, variant: Variant, pin: BasePin) -> Base:
     image = base_image(variant, pin, site.settings)
     if not (config := site.engine.config(image)):
-        with exclusive(site.settings.home / "locks" / hash_data(pin.reference), pin.reference):
+        with exclusive(
+            Home(site.settings.home).file_locks / hash_data(pin.reference), pin.reference
+        ):
             config = site.engine.config(image) or _obtain(site, variant, pin, image)
     return Base(image, config)
 

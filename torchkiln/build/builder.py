@@ -14,7 +14,7 @@ from torchkiln.build.inputs import recipe_files, wheel_key
 from torchkiln.build.labels import occasion_labels
 from torchkiln.build.ledger import Ledger
 from torchkiln.build.plan import Plan
-from torchkiln.build.site import Site, Subject, read_secrets
+from torchkiln.build.site import Site, StepLabel, read_secrets
 from torchkiln.build.tools import copy_plainly
 from torchkiln.engine.buildkit import Instruction
 from torchkiln.errors import Failed
@@ -23,7 +23,7 @@ from torchkiln.formats.lock import LockedPackage
 from torchkiln.hashing import hash_data
 from torchkiln.lock.fetcher import Fetcher
 from torchkiln.lock.sources import Source, SourceJob
-from torchkiln.spec.steps import PipStep, RunStep, Step
+from torchkiln.spec.steps.pip import PipStep
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Builder:
         base = self.site.engine.config(base_image(plan.variant, plan.base, self.site.settings))
         labels = occasion_labels(plan.variant, base)
         options = {"tag": tag, "use_cache": self.use_cache, "labels": labels}
-        folder = plan.variant.output / subfolder
+        folder = plan.variant.output.folder / subfolder
         self._build(plan, folder, None, add_recipes, options, TORCHKILN_INPUTS=inputs)
         Ledger(self.site.settings.home).note_image(self.site.engine, tag)
 
@@ -55,7 +55,7 @@ class Builder:
         source = job.source
         name = source.name if source.origin.kind == "index" else hash_data(source.name)[:8]
         place = f"{source.step.where.file.parent.name}-{source.step.where.line}-{name}"
-        folder = plan.variant.output / "sources" / place
+        folder = plan.variant.output.sources / place
 
         def add_job(context: Path) -> None:
             job.write(context / "job")
@@ -81,7 +81,7 @@ class Builder:
         add_files(context)
         self.site.build(
             folder,
-            partial(_subject, plan, job),
+            partial(_label, plan, job),
             self.report,
             platform=plan.base.platform,
             arguments=dockerfile.arguments | arguments,
@@ -101,17 +101,10 @@ class Builder:
         return next(folder.glob("*.whl"))
 
 
-def _subject(plan: Plan, job: SourceJob | None, instruction: Instruction) -> Subject | None:
+def _label(plan: Plan, job: SourceJob | None, instruction: Instruction) -> StepLabel | None:
     for stage in plan.stages:
         if stage.name == instruction.stage and (step := stage.step_at(instruction.from_end)):
-            return Subject(_title(step), step.where)
+            return StepLabel(step.title, step.where)
     if job and instruction.stage == "source":
-        return Subject(f"Building the {job.action} of {job.source.name}", job.source.step.where)
-    return Subject("Installing the recipes") if "install_recipes" in instruction.text else None
-
-
-def _title(step: Step) -> str:
-    if isinstance(step, RunStep):
-        first, *more = step.run.strip().splitlines()
-        return f"The step `run: {first[:60]}{' ...' if more or first[60:] else ''}`"
-    return f"The `{step.kind}` step"
+        return StepLabel(f"Building the {job.action} of {job.source.name}", job.source.step.where)
+    return StepLabel("Installing the recipes") if "install_recipes" in instruction.text else None

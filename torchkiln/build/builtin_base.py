@@ -8,7 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from torchkiln import processes
-from torchkiln.build.site import Site, Subject
+from torchkiln.build.site import Site, StepLabel
 from torchkiln.build.templates import render_template
 from torchkiln.build.tools import write_install_plan, write_tools
 from torchkiln.errors import BadInput, Unavailable, tail
@@ -19,9 +19,10 @@ from torchkiln.lock.fetcher import Fetcher
 from torchkiln.lock.resolver import Resolver
 from torchkiln.lock.target import Target
 from torchkiln.lock.uv import Problem
+from torchkiln.parsing.location import Location
+from torchkiln.paths import Home
 from torchkiln.reference import Reference
 from torchkiln.spec.builtin_bases import DEBIAN, GLIBC, PYTHON, BuiltinBase
-from torchkiln.spec.location import Location
 from torchkiln.spec.requirements import PipRequest
 
 _ENV = {
@@ -39,7 +40,7 @@ def build_builtin_base(
     where: Location,
     report: Callable[[str], None],
 ) -> None:
-    folder = site.settings.home / f"{base.name}-base"
+    folder = Home(site.settings.home).base_context(base.name)
     remove(context := folder / "context")
     report(f"fetching torch {base.pins['torch']} and what it needs")
     fetcher = Fetcher(site.settings, PipRequest(where))
@@ -62,7 +63,7 @@ def build_builtin_base(
     write_atomically(folder / "Dockerfile", dockerfile)
     titles = ["Python and g++", *("torch" if "torch" in pins else "CUDA" for pins in base.layers)]
     # The last instruction that makes a layer is WORKDIR.
-    subjects = {n: Subject(f"Installing {title}") for n, title in enumerate(reversed(titles), 1)}
+    subjects = {n: StepLabel(f"Installing {title}") for n, title in enumerate(reversed(titles), 1)}
     site.build(folder, lambda each: subjects.get(each.from_end), report, platform=platform, tag=tag)
     remove(context)
 
@@ -90,7 +91,7 @@ def _debian(site: Site, platform: str, report: Callable[[str], None]) -> str:
         site.engine.pull(image, platform, report)
         return str(image)
     tag = f"torchkiln/debian:{DEBIAN}"
-    with exclusive(site.settings.home / "locks" / "debian", tag):  # both bases start from it
+    with exclusive(Home(site.settings.home).file_locks / "debian", tag):
         if not site.engine.config(tag):
             report("making a Debian root with mmdebstrap")
             with TemporaryDirectory(prefix="torchkiln-") as scratch:

@@ -12,7 +12,7 @@ from torchkiln.formats.lock import LockedPackage, packages_after
 from torchkiln.hashing import hash_data, hash_file
 from torchkiln.lock.environment import name_of
 from torchkiln.spec.settings import Settings
-from torchkiln.spec.steps import DownloadStep, PipStep, UninstallStep
+from torchkiln.spec.steps.step import LockedStep
 from torchkiln.spec.variant import Variant
 
 # Mirrors and certificates change the route, not the image.
@@ -39,13 +39,13 @@ def image_tag(variant: Variant, inputs: str) -> str:
     return f"torchkiln/{variant}-{inputs[:16]}"
 
 
-def wheel_key(plan: Plan, step: PipStep, package: LockedPackage) -> str:
+def wheel_key(plan: Plan, step: LockedStep, package: LockedPackage) -> str:
     """Of what a compiled wheel depends on. Other Python packages are left out on purpose."""
     earlier = plan.before(step)
     assert earlier.base, "only a locked plan is built"
     installed = packages_after(earlier.base.packages, earlier.sections)
-    named = [name_of(Requirement(text)) for text in step.build.requires] if step.build else []
-    others = [each for each in earlier.steps if not isinstance(each.step, PipStep | UninstallStep)]
+    named = [name_of(Requirement(text)) for text in step.build_requirements()]
+    others = [each for each in earlier.steps if not each.section]
     return hash_data(
         [
             [earlier.base.digest, earlier.base.platform],
@@ -78,9 +78,5 @@ def workspace_recipes(workspace: Path) -> list[Path]:
 
 
 def _files_identity(planned: PlannedStep) -> object:
-    if planned.tree:
-        return [planned.file_name, planned.mode, planned.tree.digest(modes=True)]
-    if isinstance(planned.step, DownloadStep):
-        return [planned.file_name, planned.mode, planned.step.download.sha256]
-    removed = planned.step.uninstall if isinstance(planned.step, UninstallStep) else None
-    return planned.section and [planned.section.identity, removed]
+    own = planned.step.inputs()
+    return [planned.section.identity, own] if planned.section else own

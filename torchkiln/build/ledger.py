@@ -12,6 +12,7 @@ from torchkiln.files import write_atomically
 from torchkiln.formats.document import Document
 from torchkiln.formats.ledger import MadeImage, Needs
 from torchkiln.hashing import hash_data
+from torchkiln.paths import Home
 
 Note = TypeVar("Note", bound=Document)
 
@@ -42,8 +43,8 @@ class Ledger:
         return dict(self._read("needs", Needs))
 
     def _file(self, kind: str, key: object) -> Path:
-        return self.home / "ledger" / kind / f"{hash_data(key)[:32]}.json"
+        return Home(self.home).ledger / kind / f"{hash_data(key)[:32]}.json"
 
     def _read(self, kind: str, format_: type[Note]) -> Iterator[tuple[Path, Note]]:
-        for file in sorted((self.home / "ledger" / kind).glob("*.json")):
+        for file in sorted((Home(self.home).ledger / kind).glob("*.json")):
             yield file, format_.parse(file.read_bytes(), file)

@@ -6,21 +6,18 @@ from torchkiln.build.inputs import wheel_key
 from torchkiln.build.plan import Plan
 from torchkiln.build.tools import uv_key
 from torchkiln.formats.lock import LockedPackage
-from torchkiln.spec.steps import DownloadStep, PipStep
 
 
 def store_entries(plan: Plan) -> list[str]:
     assert plan.base, "only a locked plan needs anything"
     entries = {f"tools/{uv_key(plan.base.platform)}"}
     for planned in plan.steps:
-        step = planned.step
-        if isinstance(step, DownloadStep):
-            entries.add(f"files/{step.download.sha256}")
-        elif isinstance(step, PipStep) and planned.section:
-            for package in planned.section.added:
-                entries.update(_origins(package))
-                if package.build:
-                    entries.add(f"built/{wheel_key(plan, step, package)}")
+        entries.update(f"files/{sha256}" for sha256 in planned.step.downloads())
+    for step, section in plan.locked_steps:
+        for package in section.added:
+            entries.update(_origins(package))
+            if package.build:
+                entries.add(f"built/{wheel_key(plan, step, package)}")
     return sorted(entries)
 
 

@@ -1,16 +1,11 @@
 """What a build consists of: a stage per ancestor, each step with its part of the lock."""
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from pathlib import Path
 
 from torchkiln.build.quoting import passed_texts
 from torchkiln.formats.lock import LockedBase, Section
-from torchkiln.lock.downloads import file_name
-from torchkiln.spec.steps import CopyStep, DownloadStep, EnvStep, LockedStep, RunStep, Step
-from torchkiln.spec.trees import Tree
+from torchkiln.spec.steps.step import LockedStep, Step
 from torchkiln.spec.variant import Variant
 
 JOB_ENV = {"HOME": "/tmp", "USERNAME": "torchkiln", "PYTHONNOUSERSITE": "1"}
@@ -22,33 +17,6 @@ class PlannedStep:
     folder: str
     """Its files' place in the build context."""
     section: Section | None
-
-    @cached_property
-    def tree(self) -> Tree | None:
-        if not isinstance(self.step, CopyStep):
-            return None
-        return Tree(self.step.where.find(self.step.copy_.from_), self.step.where.root)
-
-    @property
-    def file_name(self) -> str | None:
-        """Of a step that brings in a single file."""
-        if isinstance(self.step, DownloadStep) and not self.step.download.extract:
-            return file_name(self.step.download.url)
-        if isinstance(self.step, CopyStep) and self.tree and self.tree.top.is_file():
-            return Path(self.step.copy_.from_).name
-        return None
-
-    @property
-    def mode(self) -> str | None:
-        if isinstance(self.step, DownloadStep):
-            return self.step.download.mode or (None if self.step.download.extract else "644")
-        return self.step.copy_.mode if isinstance(self.step, CopyStep) else None
-
-    @property
-    def source(self) -> str:
-        """What COPY reads. An odd name is matched by *, since Docker would interpret it."""
-        name = self.file_name or ""
-        return f"{self.folder}/{name if re.fullmatch(r'[A-Za-z0-9_.+-]*', name) else '*'}"
 
 
 @dataclass(frozen=True)
@@ -62,15 +30,12 @@ class Stage:
 
     @property
     def passed_texts(self) -> dict[str, str]:
-        texts = list(self.variant.args.values())
-        for planned in self.steps:
-            for setting in planned.step.env.values() if isinstance(planned.step, EnvStep) else ():
-                texts += [setting] if isinstance(setting, str) else setting.prepend + setting.append
-        return passed_texts(texts)
+        texts = [text for planned in self.steps for text in planned.step.texts()]
+        return passed_texts([*self.variant.args.values(), *texts])
 
     def step_at(self, from_end: int) -> Step | None:
-        """BuildKit numbers the instructions that make layers. Every step but `env` has one."""
-        layers = [each.step for each in self.steps if not isinstance(each.step, EnvStep)]
+        """BuildKit numbers the instructions that make layers."""
+        layers = [each.step for each in self.steps if each.step.makes_layer]
         return layers[-1 - from_end] if from_end < len(layers) else None
 
 
@@ -101,9 +66,13 @@ class Plan:
         return [planned.section for planned in self.steps if planned.section]
 
     @property
+    def locked_steps(self) -> list[tuple[LockedStep, Section]]:
+        pairs = ((planned.step, planned.section) for planned in self.steps)
+        return [(step, found) for step, found in pairs if found and isinstance(step, LockedStep)]
+
+    @property
     def secrets(self) -> dict[str, Step]:
-        runs = [each.step for each in self.steps if isinstance(each.step, RunStep)]
-        return {name: step for step in runs for name in step.secrets}
+        return {name: each.step for each in self.steps for name in each.step.secret_names()}
 
     def before(self, step: Step) -> "Plan":
         """The image as it stands when `step` begins."""
@@ -118,7 +87,7 @@ class Plan:
     def variables_only(self, step: Step) -> "Plan":
         """The bare base, with the variables that it has when `step` begins."""
         stages = [
-            replace(stage, steps=[each for each in stage.steps if isinstance(each.step, EnvStep)])
+            replace(stage, steps=[each for each in stage.steps if not each.step.makes_layer])
             for stage in self.before(step).stages
         ]
         return replace(self, stages=stages)
@@ -127,11 +96,7 @@ class Plan:
         """The variables that `env` steps set, with their final values."""
         env: dict[str, str] = {}
         for planned in self.steps:
-            for name, setting in (
-                planned.step.env.items() if isinstance(planned.step, EnvStep) else ()
-            ):
-                present = env.get(name, base_env.get(name, ""))
-                env[name] = setting if isinstance(setting, str) else setting.applied_to(present)
+            env |= planned.step.variables(base_env | env)
         return env
 
     @property

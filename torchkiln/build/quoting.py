@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from torchkiln.credentials import without_userinfo
 from torchkiln.hashing import hash_data
-from torchkiln.spec.steps import Extension
+from torchkiln.spec.steps.env import Extension
 
 _ARCHIVES = (
     r"https?://(([a-z0-9-]+\.)*(archive|security|ports)\.ubuntu\.com/ubuntu(-ports)?"

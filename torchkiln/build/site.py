@@ -16,7 +16,7 @@ from torchkiln.spec.settings import Settings
 
 
 @dataclass(frozen=True)
-class Subject:
+class StepLabel:
     """What an instruction stands for, in the user's terms."""
 
     title: str
@@ -31,7 +31,7 @@ class Site:
     def build(
         self,
         folder: Path,
-        explain: Callable[[Instruction], Subject | None],
+        explain: Callable[[Instruction], StepLabel | None],
         report: Callable[[str], None],
         **options: Any,
     ) -> None:
@@ -53,7 +53,7 @@ class Site:
 
         if not (failure := engine.build(self.engine, request, announce)):
             return
-        subject = (failure.instruction and explain(failure.instruction)) or Subject("The build")
+        subject = (failure.instruction and explain(failure.instruction)) or StepLabel("The build")
         limit = f"ran past the limit of {request.seconds} s (the setting build_seconds)"
         raise Failed(
             f"{subject.title} {limit if failure.timed_out else 'failed'}.",

@@ -10,27 +10,32 @@ from torchkiln.build.builder import Builder
 from torchkiln.build.inputs import inputs_hash, workspace_recipes
 from torchkiln.build.plan import Plan, Stage
 from torchkiln.build.site import Site
-from torchkiln.certify.candidate import Candidate
-from torchkiln.certify.image_checks import checks_hash
-from torchkiln.certify.image_suite import ImageSuite
+from torchkiln.certify.built import BuiltImage
+from torchkiln.certify.image.conditions import checks_hash
+from torchkiln.certify.image.suite import ImageSuite
 from torchkiln.certify.recipe_suite import FindBaseline, RecipeSuite, recipes_job
-from torchkiln.certify.results_files import is_worth_storing, read_results, write_results
+from torchkiln.certify.records import TestedImage
+from torchkiln.certify.results_files import add_to, read_results, store_in
+from torchkiln.errors import BadInput
 from torchkiln.formats.checks import SPEED_GATE, is_image_check
-from torchkiln.formats.results import Origin, Packages, Results
+from torchkiln.formats.results import Packages, Results, SpecFacts, Suite
 from torchkiln.hashing import hash_data
 from torchkiln.launch.gpus import usable_gpus
-from torchkiln.launch.job import Launcher
+from torchkiln.launch.launcher import Launcher
 
 
 @dataclass(frozen=True)
 class Certifier:
     site: Site
-    candidate: Candidate
+    built: BuiltImage
+    gpu_count: int | None = None
+    """None takes all that this machine may use."""
 
     def certify(
         self, only: Sequence[str], launcher: Launcher, find_baseline: FindBaseline, *, force: bool
     ) -> list[Results]:
         """Run what has not passed yet for this content, these checks and these GPUs."""
+        _ = self._gpus  # too many are refused before any work
         recipes = partial(self._recipes, launcher, find_baseline)
         return self._complete({"image": self._image_checks, "recipes": recipes}, only, force)
 
@@ -43,7 +48,7 @@ class Certifier:
 
     def bare_base(self) -> str:
         """The base with the recipes and none of the steps."""
-        plan = self.candidate.plan
+        plan = self.built.plan
         bare = Plan(plan.variant, plan.base, [Stage(plan.variant, [])])
         inputs = inputs_hash(bare)
         if not self.site.engine.config(tag := f"torchkiln/base:bare-{inputs[:12]}"):
@@ -53,44 +58,35 @@ class Certifier:
 
     def _complete(
         self,
-        suites: dict[str, Callable[[Sequence[str]], Results]],
+        suites: dict[Suite, Callable[[Sequence[str]], Results]],
         only: Sequence[str],
         force: bool,
     ) -> list[Results]:
-        variant, content_id = self.candidate.plan.variant, self.candidate.config.content_id
+        variant, content_id = self.built.plan.variant, self.built.config.content_id
         stored = [each for each in read_results(variant) if each.content_id == content_id]
-        elsewhere = [each for each in stored if each.launcher]
-        valid = {
-            results.suite: results
-            for results in stored
-            if results.conditions == self._conditions(results.suite)
-            and not (results.partial or results.failures or results.launcher)
+        elsewhere = [] if only else [each for each in stored if each.launcher]
+        done = {
+            each.suite: each
+            for each in stored
+            if each.conditions == self._conditions(each.suite)
+            and not (force or only or each.partial or each.failures or each.launcher)
         }
-        done = {} if force or only else dict(valid)
         if all(suite in done for suite in suites):
             terminal.say(f"{variant} has been tested")
-        elif not only:
-            write_results(variant, [*done.values(), *elsewhere])
+        elif not only:  # if this run is interrupted, what it was to replace must not count
+            store_in(variant.output.results, str(variant), [*done.values(), *elsewhere])
         for suite, run in suites.items():
             chosen = [name for name in only if is_image_check(name) == (suite == "image")]
             if suite in done or (only and not chosen):
                 continue
-            binding = {
-                "image": variant.image,
-                "variant": variant.name,
-                "content_id": content_id,
-                "conditions": self._conditions(suite),
-            }
-            results = run(chosen).model_copy(update=binding)
-            done[results.suite] = results
-            if is_worth_storing(results, has_earlier=bool(valid)):
-                write_results(variant, [*done.values(), *elsewhere])
+            done[suite] = results = run(chosen)
+            add_to(variant.output.results, str(variant), [results])
             if results.failures:
                 break  # GPU minutes are not spent on an image that has already failed
-        return sorted([*done.values(), *([] if only else elsewhere)], key=lambda each: each.suite)
+        return sorted([*done.values(), *elsewhere], key=lambda each: each.suite)
 
     def _conditions(self, suite: str) -> str:
-        variant = self.candidate.plan.variant
+        variant = self.built.plan.variant
         if suite == "image":
             return checks_hash(variant, self.site.settings.fleet)
         waivers = [
@@ -101,22 +97,35 @@ class Certifier:
         return hash_data([self._gpus, variant.speed.model_dump_json(), waivers])
 
     def _image_checks(self, only: Sequence[str]) -> Results:
-        results = self._image_suite.run(only, self.candidate.plan.variant.output)
-        return results.model_copy(update={"origin": self._origin})
+        variant = self.built.plan.variant
+        return self._tested.results(
+            self._image_suite.run(only, variant.output.folder),
+            conditions=self._conditions("image"),
+            spec=self._spec,
+            packages=self.packages,
+            waivers=variant.waivers,
+        )
 
     def _recipes(self, launcher: Launcher, baseline: FindBaseline, only: Sequence[str]) -> Results:
-        candidate, variant = self.candidate, self.candidate.plan.variant
-        seconds = self.site.settings.test_seconds
-        job = recipes_job(candidate.image, candidate.config, seconds, gpus=self._gpus)
-        terms = self._origin, variant.waivers, self.bare_base, baseline
-        return RecipeSuite(str(variant), launcher, job, variant.output, *terms).run(only)
+        built, variant = self.built, self.built.plan.variant
+        job = recipes_job(
+            built.image, built.config, self.site.settings.test_seconds, gpus=self._gpus
+        )
+        rules = self._spec, variant.waivers, self.bare_base, baseline
+        run = RecipeSuite(str(variant), launcher, job, variant.output.folder, *rules).run(only)
+        return self._tested.results(run, conditions=self._conditions("recipes"))
+
+    @property
+    def _tested(self) -> TestedImage:
+        variant = self.built.plan.variant
+        return TestedImage(self.built.config.content_id, variant.image, variant.name)
 
     @cached_property
-    def _origin(self) -> Origin:
-        variant, base = self.candidate.plan.variant, self.candidate.plan.base
+    def _spec(self) -> SpecFacts:
+        variant, base = self.built.plan.variant, self.built.plan.base
         assert base, "only a locked plan is built"
         fabrics = {pool.fabric for pool in self.site.settings.fleet.values()}
-        return Origin(
+        return SpecFacts(
             base=f"{base.reference.partition('@')[0]}@{base.digest}",
             certify=variant.certify,
             speed=variant.speed,
@@ -127,11 +136,15 @@ class Certifier:
     @cached_property
     def _gpus(self) -> list[str]:
         gpus = usable_gpus(self.site.settings.gpus)
+        if self.gpu_count and self.gpu_count > len(gpus):
+            cause = f"The test needs {self.gpu_count} GPUs, and {len(gpus)} can be used here."
+            raise BadInput(cause, "Ask for fewer, or name the engine's GPUs in the setting `gpus`.")
+        gpus = gpus[: self.gpu_count]
         return gpus if gpus and self._image_suite.inventory.torch_has_gpu_support else []
 
     @cached_property
     def _image_suite(self) -> ImageSuite:
-        candidate, plan = self.candidate, self.candidate.plan
+        built, plan = self.built, self.built.plan
         assert plan.base, "only a locked plan is built"
         base = provide_base(self.site, plan.variant, plan.base)
-        return ImageSuite(self.site, candidate.image, candidate.config, base, plan)
+        return ImageSuite(self.site, built.image, built.config, base, plan)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from torchkiln.spec.cards import NVIDIA, Card, Number, dotted, number
+from torchkiln.spec.gpus import NVIDIA, GpuModel, Number, dotted, number
 
 Versions = Mapping[str, str]
 Answer = Literal[
@@ -44,7 +44,7 @@ class _Target:
         return card >= self.capability and (crosses_majors or card[0] == self.capability[0])
 
 
-def fit(versions: Versions, card: Card, driver: str) -> Fit:
+def fit(versions: Versions, card: GpuModel, driver: str) -> Fit:
     """`versions` has `cuda`, and may have `architectures` and a bundled `driver`."""
     under_driver = _driver_fit(versions, card, driver)
     return Fit(under_driver, _kernels_fit(versions, card, under_driver))
@@ -65,7 +65,7 @@ def least_driver(versions: Versions) -> int | None:
     return _NATIVE.get((cuda[0], 0)) if cuda else None
 
 
-def _driver_fit(versions: Versions, card: Card, driver: str) -> Finding:
+def _driver_fit(versions: Versions, card: GpuModel, driver: str) -> Finding:
     cuda, have = _cuda(versions), number(driver)
     if not cuda:
         return Finding("unknown", f"{versions.get('cuda', '')[:80]!r} is not a version of CUDA")
@@ -104,7 +104,7 @@ def _driver_fit(versions: Versions, card: Card, driver: str) -> Finding:
     return Finding("no", f"{needs}, and {obstacle}", f"{upgrade}{other}.")
 
 
-def _kernels_fit(versions: Versions, card: Card, under_driver: Finding) -> Finding:
+def _kernels_fit(versions: Versions, card: GpuModel, under_driver: Finding) -> Finding:
     cuda, wanted = _cuda(versions), f"capability {dotted(card.capability)}"
     if cuda and card.capability < number(least := _of_major("least-capability", cuda) or ""):
         reason = f"CUDA {cuda[0]} supports nothing below {least}, and the card has {wanted}"

@@ -7,23 +7,33 @@ from tempfile import TemporaryDirectory
 
 from torchkiln.build.inputs import recipe_files, workspace_recipes
 from torchkiln.build.tools import copy_plainly
-from torchkiln.certify.image_checks import launch_env
-from torchkiln.certify.image_suite import ImageSuite
+from torchkiln.certify.image.runner import launch_env
+from torchkiln.certify.image.suite import ImageSuite
 from torchkiln.certify.recipe_suite import RecipeSuite
+from torchkiln.certify.records import TestedImage
 from torchkiln.formats.checks import is_image_check
-from torchkiln.formats.results import Origin, Results
-from torchkiln.launch.job import Job, Launcher, Mount
+from torchkiln.formats.results import Results, SpecFacts
+from torchkiln.launch.job import Job, Mount
+from torchkiln.launch.launcher import Launcher
 
 _PLACE = "/opt/torchkiln"
 
 
 def certify_foreign(
-    suite: ImageSuite, launcher: Launcher, job: Job, only: Sequence[str], root: Path, logs: Path
+    suite: ImageSuite,
+    reference: str,
+    launcher: Launcher,
+    job: Job,
+    only: Sequence[str],
+    root: Path,
+    logs: Path,
 ) -> list[Results]:
     """`job` would run the recipes if the image had them. `root` may add a workspace's own."""
     checks = [name for name in only if is_image_check(name)]
     recipes = [name for name in only if name not in checks]
-    results = [suite.run(checks, logs)] if checks or not only else []
+    tested, results = TestedImage(suite.config.content_id, reference=reference), []
+    if checks or not only:
+        results.append(tested.results(suite.run(checks, logs), packages=suite.packages))
     if any(each.failures for each in results) or (only and not recipes):
         return results
     with TemporaryDirectory(prefix="torchkiln-") as scratch:
@@ -37,12 +47,9 @@ def certify_foreign(
         )
         base = suite.base.image if suite.base else None
         own = [file.stem.replace("_", "-") for file in workspace_recipes(root)]
-        origin = Origin(base=base or "", certify="cpu", own_recipes=own)
+        origin = SpecFacts(base=base or "", certify="cpu", own_recipes=own)
         bare_base = (lambda: base) if base else None
         trained = RecipeSuite(suite.image, launcher, mounted, logs, origin, (), bare_base).run(
             recipes
         )
-    return [
-        *results,
-        trained.model_copy(update={"content_id": suite.config.content_id, "foreign": True}),
-    ]
+    return [*results, tested.results(trained)]

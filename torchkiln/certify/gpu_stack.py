@@ -10,14 +10,14 @@ from torchkiln.formats.certificate import Certificate
 from torchkiln.formats.image import ImageConfig
 from torchkiln.formats.inventory import Inventory
 from torchkiln.formats.lock import Lock
-from torchkiln.lock.probes import Remembering
-from torchkiln.spec.cards import dotted, number
+from torchkiln.lock.probes import CachedRunner
+from torchkiln.spec.gpus import dotted, number
 
 Stack = dict[str, str]
 _WHEELS = {"cuda": "nvidia-cuda-runtime", "cudnn": "nvidia-cudnn", "nccl": "nvidia-nccl"}
 
 
-def read_stack(image: Remembering, inventory: Inventory, base_has_cuda: bool = False) -> Stack:
+def read_stack(image: CachedRunner, inventory: Inventory, base_has_cuda: bool = False) -> Stack:
     built_for = {}
     if inventory.torch_has_gpu_support:
         with suppress(Failed):  # a torch that does not import is for the checks to name

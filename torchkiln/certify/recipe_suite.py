@@ -9,11 +9,13 @@ from torchkiln import terminal
 from torchkiln.certify import speed
 from torchkiln.certify.causes import explained
 from torchkiln.certify.recipes import mark_inherited, optional_failures, run_recipes
+from torchkiln.certify.records import SuiteRun
 from torchkiln.certify.waivers import apply_waivers, today
 from torchkiln.formats.checks import SPEED_GATE
 from torchkiln.formats.image import ImageConfig
-from torchkiln.formats.results import Hardware, Origin, Results, SpeedRules, Waiver
-from torchkiln.launch.job import Job, Launcher
+from torchkiln.formats.results import Hardware, SpecFacts, SpeedRules, Waiver
+from torchkiln.launch.job import Job
+from torchkiln.launch.launcher import Launcher
 
 FindBaseline = Callable[[Hardware], speed.Baseline | None]
 _REPEATS = 2
@@ -26,13 +28,13 @@ class RecipeSuite:
     job: Job
     """Its command starts `recipes certify`."""
     logs: Path
-    origin: Origin | None = None
+    origin: SpecFacts | None = None
     waivers: Sequence[Waiver] = ()
     bare_base: Callable[[], str] | None = None
     """Gives the image that has the recipes and none of the steps."""
     find_baseline: FindBaseline = lambda hardware: None
 
-    def run(self, only: Sequence[str]) -> Results:
+    def run(self, only: Sequence[str]) -> SuiteRun:
         rules = self.origin.speed if self.origin else SpeedRules()
         names = [name for name in only if name != SPEED_GATE]
         names += speed.recipes_behind(rules) if SPEED_GATE in only else []
@@ -48,7 +50,7 @@ class RecipeSuite:
             update={"checks": checks, "partial": bool(only) or results.partial}
         )
 
-    def _share_blame(self, results: Results) -> Results:
+    def _share_blame(self, results: SuiteRun) -> SuiteRun:
         # A workspace's own recipe may fail on the base because it tests what the steps add.
         own = self.origin.own_recipes if self.origin else []
         suspects = [
@@ -60,7 +62,7 @@ class RecipeSuite:
         on_base = self._launch(title, replace(job, image=self.bare_base()), suspects, "base.log")
         return mark_inherited(results, on_base)
 
-    def _gate_speed(self, results: Results, rules: SpeedRules) -> Results:
+    def _gate_speed(self, results: SuiteRun, rules: SpeedRules) -> SuiteRun:
         baseline = self.find_baseline(results.hardware) if results.hardware else None
         gate = speed.judge_speed(results, rules, baseline)
         for _ in range(_REPEATS):
@@ -72,7 +74,7 @@ class RecipeSuite:
             gate = speed.judge_speed(results, rules, baseline)
         return results.model_copy(update={"checks": [*results.checks, gate]})
 
-    def _launch(self, title: str, job: Job, names: Sequence[str], log: str) -> Results:
+    def _launch(self, title: str, job: Job, names: Sequence[str], log: str) -> SuiteRun:
         self.logs.mkdir(parents=True, exist_ok=True)
         with terminal.progress(title) as report:
             return run_recipes(self.launcher, job, sorted(set(names)), self.logs / log, report)

@@ -7,28 +7,36 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from torchkiln.certify.candidate import Stopwatch
+from torchkiln.certify.records import Stopwatch, SuiteRun
 from torchkiln.errors import BadInput, tail
 from torchkiln.formats.checks import REQUIRED_RECIPES
 from torchkiln.formats.results import Check, Results
-from torchkiln.launch.job import Job, Launcher
+from torchkiln.launch.job import Job
+from torchkiln.launch.launcher import Launcher
 from torchkiln.processes import Outcome
 
 _PROGRESS = re.compile(r"(passed|failed)\s")
+_PLANNED = re.compile(r"Recipes to run: (\d{1,6})")
 _BAD_INPUT = 2
 
 
 def run_recipes(
     launcher: Launcher, job: Job, only: Sequence[str], log: Path, report: Callable[[str], None]
-) -> Results:
+) -> SuiteRun:
     """`job` starts `recipes certify`; the flags for getting results back are added here."""
     stopwatch, nonce = Stopwatch(), secrets.token_hex(16)
     command = [*job.command, "--out=/tmp/results", f"--nonce={nonce}"]
     command += [f"--only={name}" for name in only]
 
+    done, total = 0, ""
+
     def follow(line: str) -> None:
-        if _PROGRESS.match(line):
-            report(line)
+        nonlocal done, total
+        if planned := _PLANNED.fullmatch(line.strip()):
+            total = f" of {planned[1]}"
+        elif _PROGRESS.match(line):
+            done += 1
+            report(f"{done}{total}: {line}")
 
     outcome = launcher.run(replace(job, command=command), log=log, on_line=follow)
     if only and outcome.status == _BAD_INPUT:
@@ -37,9 +45,9 @@ def run_recipes(
         )
     results = extract_results(outcome.output, nonce)
     if results and (outcome.succeeded or (results.failures and not outcome.timed_out)):
-        return results
+        return SuiteRun.of(results)
     failure = Check(name="recipes-finish", status="failed", message=_ending(outcome, job))
-    return stopwatch.results("recipes", [*(results.checks if results else []), failure])
+    return stopwatch.stop("recipes", [*(results.checks if results else []), failure])
 
 
 def extract_results(output: str, nonce: str) -> Results | None:
@@ -56,13 +64,13 @@ def extract_results(output: str, nonce: str) -> Results | None:
     return None
 
 
-def optional_failures(results: Results) -> list[str]:
+def optional_failures(results: SuiteRun) -> list[str]:
     """The recipes that might be the base's fault. One that a level needs is never excused."""
     never = {*REQUIRED_RECIPES, "transport", "recipes-finish"}
     return sorted({check.name for check in results.failures} - never)
 
 
-def mark_inherited(results: Results, on_base: Results) -> Results:
+def mark_inherited(results: SuiteRun, on_base: SuiteRun) -> SuiteRun:
     also_failed = {(check.name, check.device) for check in on_base.failures}
     excusable = optional_failures(results)
     checks = [

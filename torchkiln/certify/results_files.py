@@ -15,16 +15,8 @@ _OUR_NAMES = re.compile(r"(image|recipes)(-[\w-]+)?\.json")
 _OUR_FORMAT = re.compile(rb'"format":\s*"torchkiln\.results"')
 
 
-def results_folder(variant: Variant) -> Path:
-    return variant.output / "results"
-
-
 def read_results(variant: Variant) -> list[Results]:
-    return stored_in(results_folder(variant))
-
-
-def write_results(variant: Variant, all_results: Sequence[Results]) -> None:
-    store_in(results_folder(variant), str(variant), all_results)
+    return stored_in(variant.output.results)
 
 
 def stored_in(folder: Path) -> list[Results]:
@@ -41,9 +33,24 @@ def store_in(folder: Path, title: str, all_results: Sequence[Results]) -> None:
     write_atomically(folder / "junit.xml", junit(title, list(by_file.values())))
 
 
-def is_worth_storing(results: Results, *, has_earlier: bool) -> bool:
-    """A look at one check displaces a whole run's results only by failing."""
-    return bool(results.failures) or not (results.partial and has_earlier)
+def merge(stored: Sequence[Results], fresh: Sequence[Results]) -> list[Results]:
+    """The latest results of each suite and launcher, for the content that `fresh` is of.
+
+    A partial run overwrites full results only if it fails.
+    """
+    latest = {each.name: each for each in stored if each.content_id == fresh[0].content_id}
+    for new in fresh:
+        old = latest.get(new.name, new)
+        adds_nothing = new.partial and not new.failures and not old.partial
+        if new.started >= old.started and not adds_nothing:
+            latest[new.name] = new
+    return sorted(latest.values(), key=lambda each: each.name)
+
+
+def add_to(folder: Path, title: str, fresh: Sequence[Results]) -> list[Results]:
+    """Merge them into the folder's, and return all that it then holds."""
+    store_in(folder, title, merged := merge(stored_in(folder), fresh))
+    return merged
 
 
 def read_folder(folder: Path) -> list[Results]:

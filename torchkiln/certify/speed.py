@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from torchkiln.certify.records import SuiteRun
 from torchkiln.formats.checks import SPEED_GATE
 from torchkiln.formats.results import Check, Floor, Hardware, Results, SpeedRules
 
@@ -26,7 +27,7 @@ def same_hardware(one: Hardware | None, other: Hardware | None) -> bool:
     return one.model_dump(exclude={"driver"}) == other.model_dump(exclude={"driver"})
 
 
-def judge_speed(results: Results, rules: SpeedRules, baseline: Baseline | None) -> Check:
+def judge_speed(results: SuiteRun | Results, rules: SpeedRules, baseline: Baseline | None) -> Check:
     """Noise only ever slows a sample down, so the best one is held against the release's median."""
     device = _best_device(results)
     tolerance = _TOLERANCES[device] if rules.tolerance is None else rules.tolerance
@@ -68,7 +69,7 @@ def recipes_behind(rules: SpeedRules) -> list[str]:
     return sorted({RECIPE, *(_parts(floor)[0] for floor in rules.floors)})
 
 
-def with_repeat(results: Results, repeat: Results) -> Results:
+def with_repeat(results: SuiteRun, repeat: SuiteRun) -> SuiteRun:
     """The samples of `speed` are pooled. Another recipe has one figure a run: the later counts."""
     again = {(c.name, c.device): c for c in repeat.checks if c.status == "passed"}
     checks = [_pooled(check, again.get((check.name, check.device))) for check in results.checks]
@@ -86,7 +87,7 @@ def _pooled(check: Check, again: Check | None) -> Check:
     return check.model_copy(update={"series": series})
 
 
-def _ratios(results: Results, baseline: Baseline) -> dict[str, tuple[float, float]]:
+def _ratios(results: SuiteRun | Results, baseline: Baseline) -> dict[str, tuple[float, float]]:
     """Each figure's best sample, and that over the baseline's median."""
     ours, theirs = _find(results, RECIPE), _find(baseline.results, RECIPE)
     if not (ours and theirs and same_hardware(results.hardware, baseline.results.hardware)):
@@ -100,7 +101,7 @@ def _ratios(results: Results, baseline: Baseline) -> dict[str, tuple[float, floa
     }
 
 
-def _below(floor: Floor, results: Results) -> str | None:
+def _below(floor: Floor, results: SuiteRun | Results) -> str | None:
     recipe, name = _parts(floor)
     check = _find(results, recipe)
     value = check.figures.get(name) if check else None
@@ -127,11 +128,11 @@ def _parts(floor: Floor) -> tuple[str, str]:
     return recipe or RECIPE, name
 
 
-def _best_device(results: Results) -> str:
+def _best_device(results: SuiteRun | Results) -> str:
     return "cuda" if results.hardware and results.hardware.gpus else "cpu"
 
 
-def _find(results: Results, recipe: str) -> Check | None:
+def _find(results: SuiteRun | Results, recipe: str) -> Check | None:
     wanted = (recipe, _best_device(results), "passed")
     return next((c for c in results.checks if (c.name, c.device, c.status) == wanted), None)
 

@@ -23,6 +23,7 @@ from torchkiln.reference import Reference
 
 _ANSWER_SECONDS = 10
 _SILENCE_SECONDS = 600
+_LAYER_IS_DONE = ("Pushed", "Layer already", "Mounted from", "Pull complete", "Already exists")
 _REPORT_SECONDS = 5
 _CONFLICT = 409
 _NETWORK_FAULT = re.compile(r"dial tcp|connection re|timeout|no such host|EOF|HTTP status: 5")
@@ -199,14 +200,22 @@ def _refusal(action: str, reason: str) -> Failed | Unavailable:
 
 
 def _follow(events: Iterable[dict[str, Any]], action: str, report: Callable[[str], None]) -> None:
-    moved: dict[str, int] = {}
+    """The engine names every layer at the start, and its size only once it begins to move."""
+    layers: dict[str, str] = {}
+    moved: dict[str, tuple[int, int]] = {}
     reported = time.monotonic()
     for event in events:
         interruption.check()
         if "error" in event:
             raise _refusal(action, event["error"])
-        if event.get("status") in ("Downloading", "Pushing"):
-            moved[event["id"]] = event.get("progressDetail", {}).get("current", 0)
+        status, detail = event.get("status", ""), event.get("progressDetail")
+        if detail is not None:
+            layers[event["id"]] = status
+        if detail and status in ("Downloading", "Pushing"):
+            current = detail.get("current", 0)
+            moved[event["id"]] = current, max(current, detail.get("total", 0))
         if moved and time.monotonic() - reported > _REPORT_SECONDS:
             reported = time.monotonic()
-            report(f"{sum(moved.values()) / 1e6:,.0f} MB of {len(moved)} layers")
+            done = sum(each.startswith(_LAYER_IS_DONE) for each in layers.values())
+            sent, total = (sum(sizes) / 1e6 for sizes in zip(*moved.values(), strict=True))
+            report(f"{sent:,.0f} of {total:,.0f} MB, {done} of {len(layers)} layers")

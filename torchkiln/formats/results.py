@@ -93,7 +93,7 @@ class SpeedRules(Record):
     floors: list[Floor] = []
 
 
-class Origin(Record):
+class SpecFacts(Record):
     """What a runner that lacks the workspace has to know of the spec."""
 
     base: str
@@ -125,7 +125,7 @@ class Results(Document):
     partial: bool = False
     foreign: bool = False
     """Of an image that torchkiln did not build."""
-    origin: Origin | None = None
+    origin: SpecFacts | None = None
     started: str
     seconds: float
     hardware: Hardware | None = None

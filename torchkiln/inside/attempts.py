@@ -27,15 +27,15 @@ def attempt_all(items: list[str], work: Work) -> dict[str, Outcome]:
     outcomes: dict[str, Outcome] = {}
     while rest := [item for item in items if item not in outcomes]:  # a crash ends its share
         shares = [rest[start::cores] for start in range(cores)]
-        outcomes.update(_side_by_side(shares, work, SECONDS_IN_COMPANY))
+        outcomes.update(_in_parallel(shares, work, SECONDS_IN_COMPANY))
     again = [item for item in items if outcomes[item].get("error")]
     for start in range(0, len(again), cores):
         alone = [[item] for item in again[start : start + cores]]
-        outcomes.update(_side_by_side(alone, work, SECONDS))
+        outcomes.update(_in_parallel(alone, work, SECONDS))
     return outcomes
 
 
-def _side_by_side(
+def _in_parallel(
     shares: list[list[str]], work: Work, seconds: int
 ) -> Iterator[tuple[str, Outcome]]:
     children = []

@@ -5,8 +5,6 @@ import io
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Protocol
 
 from torchkiln.processes import Outcome
 
@@ -100,12 +98,3 @@ class JobOutcome(Outcome):
     cause: str = ""
     others: str = ""
     """The last lines of the other nodes."""
-
-
-class Launcher(Protocol):
-    def run(self, job: Job, *, log: Path | None = None, on_line: OnLine = ignore) -> JobOutcome:
-        """Run to the end, and leave nothing behind. Raise if the job never starts.
-
-        `log` and `on_line` get node 0's output. The outcome has it too, whole, and after a failure
-        the last lines of the other nodes and the cause.
-        """

@@ -3,12 +3,11 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
 
 from torchkiln import terminal
 from torchkiln.errors import Failed, Unavailable
 from torchkiln.launch.ending import TIME_IS_UP, Ending
-from torchkiln.launch.job import Job, Launcher
+from torchkiln.launch.job import Job
 
 _OUTAGE_SECONDS = 300
 _QUIET_SECONDS = 5  # every job waits a moment, which is no news
@@ -27,16 +26,6 @@ class Running:
 
 
 State = Waiting | Running | Ending
-
-
-class Cluster(Launcher, Protocol):
-    """A launcher with a queue."""
-
-    def describe(self, job: Job) -> str:
-        """What `submit` hands the cluster."""
-
-    def submit(self, job: Job) -> tuple[str, str]:
-        """Leave the job to the cluster. Return its id, and how to follow and end it."""
 
 
 def watch(poll: Callable[[], State], job: Job, start_seconds: int | None) -> Ending:

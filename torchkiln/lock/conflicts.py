@@ -9,7 +9,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 
 from torchkiln.errors import BadInput, tail
 from torchkiln.lock.environment import Environment
-from torchkiln.spec.location import Location
+from torchkiln.parsing.location import Location
 from torchkiln.spec.wanted import Wanted
 
 NO_ISOLATION = "Give it a step of its own, with `build: {isolation: false}`."

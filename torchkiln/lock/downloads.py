@@ -2,26 +2,22 @@
 
 import time
 from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
-from urllib.parse import unquote, urlsplit
+from pathlib import Path
 
 import httpx2
 
 from torchkiln import interruption
 from torchkiln.credentials import without_userinfo
 from torchkiln.errors import Failed, KilnError, Unavailable
+from torchkiln.files import file_name
 from torchkiln.lock.index_client import IndexClient, unreachable
-from torchkiln.lock.store import Store
+from torchkiln.lock.store import WheelStore
 
 _PAUSES = (0.5, 2)
 
 
-def file_name(url: str) -> str:
-    return PurePosixPath(unquote(urlsplit(url).path)).name.lstrip(".") or "download"
-
-
 class Downloader:
-    def __init__(self, client: IndexClient, store: Store):
+    def __init__(self, client: IndexClient, store: WheelStore):
         self._client, self._store = client, store
         self._downloaded: dict[tuple[str, str | None], Path] = {}
 

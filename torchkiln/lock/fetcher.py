@@ -11,12 +11,13 @@ from torchkiln.credentials import expand_variables
 from torchkiln.errors import BadInput
 from torchkiln.formats.lock import LockedPackage, Origin
 from torchkiln.hashing import hash_file
-from torchkiln.jobs import map_side_by_side
+from torchkiln.jobs import map_in_parallel
 from torchkiln.lock.downloads import Downloader
 from torchkiln.lock.git import GitSource
 from torchkiln.lock.index_client import IndexClient
 from torchkiln.lock.indexes import host_indexes
-from torchkiln.lock.store import Store
+from torchkiln.lock.store import WheelStore
+from torchkiln.paths import Home
 from torchkiln.spec.requirements import PipRequest
 from torchkiln.spec.settings import Settings
 from torchkiln.spec.trees import Tree
@@ -32,8 +33,8 @@ class Fetcher:
     """The step on whose behalf we fetch; it has the indexes and the credentials."""
 
     @property
-    def store(self) -> Store:
-        return Store(self.settings.home / "store")
+    def store(self) -> WheelStore:
+        return WheelStore(Home(self.settings.home).store)
 
     @cached_property
     def client(self) -> IndexClient:
@@ -85,7 +86,7 @@ class Fetcher:
         raise BadInput(cause, "Delete the lock, and run `invoke lock`.", where=where)
 
     def fetch_all(self, packages: Sequence[LockedPackage]) -> list[Path]:
-        return map_side_by_side(
+        return map_in_parallel(
             lambda each: self.fetch(each.name, each.origin), packages, PARALLEL_DOWNLOADS
         )
 

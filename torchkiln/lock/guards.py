@@ -7,7 +7,7 @@ from packaging.version import Version
 from torchkiln.lock import torch_floor
 from torchkiln.lock.conflicts import Guard
 from torchkiln.lock.environment import Environment, name_of
-from torchkiln.lock.listing import Listing
+from torchkiln.lock.project_files import ProjectFiles
 
 Guards = dict[str, Guard]
 
@@ -43,7 +43,7 @@ def keep_torch_on(now: Environment, later: Environment) -> Guards:
     return {f"{name}<{release}": guard}
 
 
-def keep_cuda(name: str, version: Version, listing: Listing) -> Guards:
+def keep_cuda(name: str, version: Version, listing: ProjectFiles) -> Guards:
     """2.13.0+cpu sorts above 2.13.0, so an index of CPU builds wins over PyPI."""
     if not is_cpu_build(version):
         return {}
@@ -60,7 +60,7 @@ def loses_cuda(name: str, version: str) -> Guard:
     )
 
 
-def fit_python(name: str, version: Version, needs: str | None, listing: Listing) -> Guards:
+def fit_python(name: str, version: Version, needs: str | None, listing: ProjectFiles) -> Guards:
     """uv ignores the upper bound of Requires-Python, and pip does not."""
     if listing.target.has_python(needs):
         return {}

@@ -5,8 +5,8 @@ from pathlib import Path
 from torchkiln.engine import Engine
 from torchkiln.formats.image import ImageConfig
 from torchkiln.formats.inventory import Inventory
-from torchkiln.lock.probes import Remembering
+from torchkiln.lock.probes import CachedRunner
 
 
 def read_inventory(engine: Engine, image: str, config: ImageConfig, home: Path) -> Inventory:
-    return Inventory(**Remembering(engine, image, config, home).ask("inventory", user="0"))
+    return Inventory(**CachedRunner(engine, image, config, home).ask("inventory", user="0"))

@@ -7,8 +7,10 @@ from torchkiln.hashing import hash_data
 from torchkiln.lock.fetcher import path_digest
 from torchkiln.lock.sources import options_checksum
 from torchkiln.lock.target import Target
-from torchkiln.spec.location import Location
-from torchkiln.spec.steps import LockedStep, PipStep, UninstallStep
+from torchkiln.parsing.location import Location
+from torchkiln.spec.steps.pip import PipStep
+from torchkiln.spec.steps.step import LockedStep
+from torchkiln.spec.steps.uninstall import UninstallStep
 from torchkiln.spec.variant import VENDOR_NAMES, Variant
 
 
@@ -47,6 +49,7 @@ def lost_entry(variant: Variant, lock: Lock) -> str | None:
 def _resolution_inputs(step: LockedStep) -> object:
     if isinstance(step, UninstallStep):
         return {"uninstall": step.uninstall}
+    assert isinstance(step, PipStep), "the other locked kind"
     request = step.request
     places = [request.index or "", *request.extra_indexes, *request.find_links]
     return {

@@ -19,7 +19,7 @@ from torchkiln.lock.source_packages import RunJob, lock_source
 from torchkiln.lock.sources import Source
 from torchkiln.lock.uv import Problem
 from torchkiln.lock.wheels import read_wheel
-from torchkiln.spec.steps import PipStep
+from torchkiln.spec.steps.pip import PipStep
 from torchkiln.spec.wanted import Wanted, parse_wanted
 
 

@@ -16,8 +16,9 @@ from torchkiln.errors import BadInput, Failed, tail
 from torchkiln.files import write_atomically
 from torchkiln.formats.image import ImageConfig
 from torchkiln.hashing import hash_data
-from torchkiln.launch.docker import DockerLauncher
+from torchkiln.launch.docker.launcher import DockerLauncher
 from torchkiln.launch.job import STRANGER, Job
+from torchkiln.paths import Home
 from torchkiln.processes import Outcome
 
 _SECONDS = 30 * 60
@@ -56,7 +57,7 @@ def answer_in(outcome: Outcome, image: str) -> Any:
 
 
 @dataclass(frozen=True)
-class Remembering:
+class CachedRunner:
     """Runs commands in an image, each once per content."""
 
     engine: Engine
@@ -66,7 +67,7 @@ class Remembering:
 
     def run(self, command: Sequence[str], user: str = STRANGER) -> Outcome:
         file = (
-            self.home / "inventories" / f"{hash_data([self.config.content_id, command, user])}.json"
+            Home(self.home).answers / f"{hash_data([self.config.content_id, command, user])}.json"
         )
         if file.exists():
             return Outcome(0, json.loads(file.read_bytes()))

@@ -9,21 +9,22 @@ from packaging.version import Version
 from torchkiln.errors import BadInput
 from torchkiln.formats.inventory import Distribution
 from torchkiln.formats.lock import LockedPackage, Origin
-from torchkiln.jobs import map_side_by_side
+from torchkiln.jobs import map_in_parallel
 from torchkiln.lock import guards, torch_floor
 from torchkiln.lock.conflicts import explain
 from torchkiln.lock.fetcher import PARALLEL_DOWNLOADS, Fetcher
 from torchkiln.lock.guards import Guards
-from torchkiln.lock.listing import Listing
+from torchkiln.lock.project_files import ProjectFiles
 from torchkiln.lock.target import Target
-from torchkiln.lock.uv import Choice, NoSolution, Problem, solve
+from torchkiln.lock.uv import ChosenFile, NoSolution, Problem, solve
 from torchkiln.lock.wheels import read_wheel, requires_python
+from torchkiln.paths import Home
 from torchkiln.spec.wanted import Wanted
 
 
 @dataclass(frozen=True)
 class Solution:
-    new: dict[str, Choice]
+    new: dict[str, ChosenFile]
     relies_on: dict[str, str]
 
     @property
@@ -37,7 +38,7 @@ class Resolver:
     pins: Mapping[str, LockedPackage]
     """From the lock that is being renewed. They are kept where they still fit."""
     upgrades: frozenset[str] = frozenset()
-    _listings: dict[tuple[str, Target], Listing] = field(default_factory=dict)
+    _listings: dict[tuple[str, Target], ProjectFiles] = field(default_factory=dict)
 
     def resolve(self, problem: Problem, wanted: Sequence[Wanted] = ()) -> list[LockedPackage]:
         return self.download(self.solve(problem, wanted), problem.environment.target)
@@ -70,25 +71,27 @@ class Resolver:
             )
 
     def download(self, solution: Solution, target: Target) -> list[LockedPackage]:
-        return map_side_by_side(
+        return map_in_parallel(
             lambda pair: self._lock(target, *pair), list(solution.new.items()), PARALLEL_DOWNLOADS
         )
 
-    def listing(self, name: str, target: Target) -> Listing:
+    def listing(self, name: str, target: Target) -> ProjectFiles:
         if (name, target) not in self._listings:
-            self._listings[name, target] = Listing.of(name, self.fetcher.client.links(name), target)
+            self._listings[name, target] = ProjectFiles.of(
+                name, self.fetcher.client.links(name), target
+            )
         return self._listings[name, target]
 
     def _ask_uv(self, problem: Problem, wanted: Sequence[Wanted]) -> Solution:
         client, environment = self.fetcher.client, problem.environment
         asked = [each.name for each in wanted if each.name and not each.address]
-        map_side_by_side(client.links, asked, PARALLEL_DOWNLOADS)
+        map_in_parallel(client.links, asked, PARALLEL_DOWNLOADS)
         indexes = client.indexes
-        choices = solve(problem, indexes, self.fetcher.settings.home / "uv")
+        choices = solve(problem, indexes, Home(self.fetcher.settings.home).uv_cache)
         chosen = {name: choice for name, choice in choices.items() if name not in problem.given}
         kept = {n for n, each in chosen.items() if Version(each.version) == environment.version(n)}
         new = {name: choice for name, choice in chosen.items() if name not in kept}
-        map_side_by_side(client.links, list(new), PARALLEL_DOWNLOADS)
+        map_in_parallel(client.links, list(new), PARALLEL_DOWNLOADS)
         if client.indexes != indexes:  # an index asked for a login that uv did not have
             return self._ask_uv(problem, wanted)
         return Solution(
@@ -97,18 +100,18 @@ class Resolver:
         )
 
     def _as_pip_would(
-        self, name: str, choice: Choice, problem: Problem, wanted: Sequence[Wanted]
-    ) -> Choice:
+        self, name: str, choice: ChosenFile, problem: Problem, wanted: Sequence[Wanted]
+    ) -> ChosenFile:
         """uv takes a version's files from one index, and pip the best of them all."""
         hashes = {digest for each in wanted if each.name == name for digest in each.hashes}
         listing = self.listing(name, problem.environment.target)
         best = listing.best_wheel(Version(choice.version), hashes, choice.url)
         if not best or "--no-binary=:all:" in problem.options:
             return choice
-        return Choice(choice.version, best.link.url_without_fragment, best.sha256)
+        return ChosenFile(choice.version, best.link.url_without_fragment, best.sha256)
 
     def _unfit(self, solution: Solution, problem: Problem) -> Guards:
-        def of(name: str, choice: Choice) -> Guards:
+        def of(name: str, choice: ChosenFile) -> Guards:
             target, version = problem.environment.target, Version(choice.version)
             listing = self.listing(name, target)
             if problem.keeps_cuda and (found := guards.keep_cuda(name, version, listing)):
@@ -119,7 +122,7 @@ class Resolver:
             return guards.fit_python(name, version, needs, listing)
 
         pairs = list(solution.new.items())
-        found = map_side_by_side(lambda pair: of(*pair), pairs, PARALLEL_DOWNLOADS)
+        found = map_in_parallel(lambda pair: of(*pair), pairs, PARALLEL_DOWNLOADS)
         return {restriction: guard for each in found for restriction, guard in each.items()}
 
     def _outline(self, solution: Solution, target: Target) -> dict[str, Distribution]:
@@ -131,10 +134,10 @@ class Resolver:
             _, outline[name] = read_wheel(self._file(target, name, choice))
         return outline
 
-    def _file(self, target: Target, name: str, choice: Choice) -> Path:
+    def _file(self, target: Target, name: str, choice: ChosenFile) -> Path:
         return self.fetcher.fetch(name, self._lock(target, name, choice).origin)
 
-    def _lock(self, target: Target, name: str, choice: Choice) -> LockedPackage:
+    def _lock(self, target: Target, name: str, choice: ChosenFile) -> LockedPackage:
         pin = self.pins.get(name)
         if pin and _still_fits(pin, choice, target):
             return LockedPackage(name=name, version=pin.version, origin=pin.origin)
@@ -145,7 +148,7 @@ class Resolver:
         return LockedPackage(name=name, version=choice.version, origin=origin)
 
 
-def _still_fits(pin: LockedPackage, choice: Choice, target: Target) -> bool:
+def _still_fits(pin: LockedPackage, choice: ChosenFile, target: Target) -> bool:
     """Whether the very file that was locked will do, although the base may be another."""
     origin, wants_wheel = pin.origin, choice.url.endswith(".whl")
     same = (pin.version, origin.kind, origin.is_wheel) == (choice.version, "index", wants_wheel)

@@ -16,7 +16,9 @@ from torchkiln.lock.side_effects import tell_side_effects
 from torchkiln.lock.sources import SourceJob
 from torchkiln.lock.target import Target
 from torchkiln.spec.settings import Settings
-from torchkiln.spec.steps import LockedStep, PipStep, UninstallStep
+from torchkiln.spec.steps.pip import PipStep
+from torchkiln.spec.steps.step import LockedStep
+from torchkiln.spec.steps.uninstall import UninstallStep
 from torchkiln.spec.variant import Variant, names_package
 from torchkiln.spec.wanted import Wanted
 
@@ -68,6 +70,7 @@ def lock_sections(
         elif isinstance(step, UninstallStep):
             section = _uninstall_section(step, environment)
         else:
+            assert isinstance(step, PipStep), "the other locked kind"
             report(f"{step.where}: resolving")
             section = PipSection(
                 step,
@@ -91,7 +94,7 @@ def lock_sections(
 
 
 def _after(step: LockedStep, section: Section, now: Environment, settings: Settings) -> Environment:
-    if isinstance(step, UninstallStep):
+    if not isinstance(step, PipStep):
         return now.changed({}, section.removed)
     fetcher = Fetcher(settings, step.request)
     added = {each.name: distribution_of(each, fetcher) for each in section.added}

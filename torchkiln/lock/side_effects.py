@@ -8,7 +8,9 @@ from packaging.utils import canonicalize_name
 from torchkiln import terminal
 from torchkiln.formats.lock import Section
 from torchkiln.lock.environment import Environment
-from torchkiln.spec.steps import LockedStep, PipStep, UninstallStep
+from torchkiln.spec.steps.pip import PipStep
+from torchkiln.spec.steps.step import LockedStep
+from torchkiln.spec.steps.uninstall import UninstallStep
 from torchkiln.spec.variant import Variant, names_package
 
 _CUDA_SUFFIX = re.compile(r"-cu\d+$")
@@ -81,8 +83,8 @@ def _not_as_asked(step: LockedStep, section: Section, later: Environment) -> Ite
                     f"Neither the base nor a `pip` step has {pattern}; "
                     "it is removed if it is there."
                 )
-        return
-    for wanted in (each for each in step.request.wanted if each.name in (section.asked or ())):
+    requested = step.request.wanted if isinstance(step, PipStep) else []
+    for wanted in (each for each in requested if each.name in (section.asked or ())):
         found = later.installed[wanted.name or ""]
         has = set(map(canonicalize_name, found.extras))
         for extra in sorted(set(map(canonicalize_name, wanted.extras)) - has):

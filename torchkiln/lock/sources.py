@@ -15,7 +15,7 @@ from torchkiln.files import link_or_copy
 from torchkiln.formats.lock import LockedPackage, Origin
 from torchkiln.hashing import hash_data, hash_file
 from torchkiln.lock.fetcher import Fetcher
-from torchkiln.spec.steps import BuildOptions, PipStep
+from torchkiln.spec.steps.pip import BuildOptions, PipStep
 from torchkiln.spec.trees import Tree
 
 _LEGACY = {"requires": ["setuptools>=40.8"], "build-backend": "setuptools.build_meta:__legacy__"}

@@ -11,7 +11,7 @@ from torchkiln.hashing import hash_file
 
 
 @dataclass(frozen=True)
-class Store:
+class WheelStore:
     root: Path
 
     def find(self, sha256: str, name: str) -> Path | None:

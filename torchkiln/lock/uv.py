@@ -14,8 +14,8 @@ from uv import find_uv_bin
 
 from torchkiln import processes
 from torchkiln.errors import Unavailable, tail
+from torchkiln.files import file_name
 from torchkiln.formats.inventory import Distribution
-from torchkiln.lock.downloads import file_name
 from torchkiln.lock.environment import Environment
 from torchkiln.lock.indexes import Indexes
 from torchkiln.lock.target import Target
@@ -48,7 +48,7 @@ class Problem:
 
 
 @dataclass(frozen=True)
-class Choice:
+class ChosenFile:
     version: str
     url: str
     sha256: str | None
@@ -58,7 +58,7 @@ class NoSolution(Exception):
     """Its text is uv's explanation."""
 
 
-def solve(problem: Problem, indexes: Indexes, cache: Path) -> dict[str, Choice]:
+def solve(problem: Problem, indexes: Indexes, cache: Path) -> dict[str, ChosenFile]:
     target = problem.environment.target
     with TemporaryDirectory(prefix="torchkiln-") as scratch:
         folder = Path(scratch)
@@ -137,7 +137,7 @@ def _env(indexes: Indexes) -> dict[str, str | None]:
     return env
 
 
-def _choice(package: dict[str, Any], target: Target, folder: Path) -> Choice:
+def _choice(package: dict[str, Any], target: Target, folder: Path) -> ChosenFile:
     def url_of(file: dict[str, Any]) -> str:
         return str(file.get("url") or (folder / file["path"]).resolve().as_uri())
 
@@ -145,4 +145,4 @@ def _choice(package: dict[str, Any], target: Target, folder: Path) -> Choice:
     usable = [(rank, wheel) for rank, wheel in ranked if rank is not None]
     best = min(usable, key=lambda pair: pair[0])[1] if usable else None
     file = best or package.get("sdist") or package["archive"]
-    return Choice(package["version"], url_of(file), file.get("hashes", {}).get("sha256"))
+    return ChosenFile(package["version"], url_of(file), file.get("hashes", {}).get("sha256"))

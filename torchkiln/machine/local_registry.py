@@ -11,6 +11,7 @@ from torchkiln.engine import Engine, server_command
 from torchkiln.files import exclusive, write_atomically
 from torchkiln.machine.daemon import Daemon
 from torchkiln.machine.private_engine import PrivateEngine
+from torchkiln.paths import Home
 from torchkiln.reference import Reference
 
 _USUAL_PORT = 5000
@@ -24,7 +25,7 @@ class LocalRegistry:
     def __init__(self, home: Path, mirrors: Mapping[str, str] | None = None):
         self._home = home
         self._image = Reference.parse("registry:2").through(mirrors or {})
-        self.daemon = Daemon("local registry", home / "registry")
+        self.daemon = Daemon("local registry", Home(home).registry)
         self._config = self.daemon.folder / "config.yml"
 
     @property

@@ -9,6 +9,7 @@ from torchkiln.engine import Engine
 from torchkiln.files import exclusive, write_atomically
 from torchkiln.hashing import hash_data
 from torchkiln.machine.daemon import Daemon
+from torchkiln.paths import Home
 
 _LEAVE_THE_NETWORK_ALONE = [
     "--iptables=false",
@@ -21,7 +22,7 @@ _LEAVE_THE_NETWORK_ALONE = [
 
 class PrivateEngine:
     def __init__(self, home: Path):
-        self.daemon = Daemon("private Docker engine", home / "engine")
+        self.daemon = Daemon("private Docker engine", Home(home).engine)
         self._name = f"torchkiln-{hash_data(str(home))[:8]}"
         self._runtime = Path("/run") / self._name  # a socket's path may have about 100 bytes
         self.address = f"unix://{self._runtime}/docker.sock"

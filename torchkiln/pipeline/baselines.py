@@ -1,14 +1,12 @@
 """Finds the release that the speed gate compares with."""
 
-from collections.abc import Sequence
 from contextlib import suppress
 from itertools import islice
 
 from torchkiln import terminal
-from torchkiln.certify.speed import Baseline, judge_speed, same_hardware
+from torchkiln.certify.speed import Baseline, same_hardware
 from torchkiln.errors import Failed, Unavailable
-from torchkiln.formats.checks import SPEED_GATE
-from torchkiln.formats.results import Hardware, Results, SpeedRules
+from torchkiln.formats.results import Hardware
 from torchkiln.publish.history import releases
 from torchkiln.registry import Denied, Repository
 
@@ -37,19 +35,3 @@ def last_release_if_reachable(
     except (Unavailable, Failed) as error:
         terminal.warn(f"{error.cause} So speed is compared with the last release at `push`.")
         return None
-
-
-def require_speed(repository: Repository, name: str, all_results: Sequence[Results]) -> None:
-    """For runs that found no release to compare with: there may be one by now."""
-    checked = next(each for each in all_results if each.suite == "image")
-    if any(waiver.check == SPEED_GATE for waiver in checked.waivers):
-        return
-    rules = SpeedRules(tolerance=checked.origin.speed.tolerance if checked.origin else None)
-    for results in all_results:
-        compared = any(c.name == SPEED_GATE and "baseline" in c.figures for c in results.checks)
-        if results.hardware and not (compared or results.partial):
-            subject = str(checked.variant), str(checked.content_id), results.hardware
-            gate = judge_speed(results, rules, last_release(repository, *subject))
-            if gate.status == "failed":
-                fix = "Test it again with --force, which repeats a slow measurement."
-                raise Failed(f"{name} failed {SPEED_GATE}.", fix, detail=gate.message)

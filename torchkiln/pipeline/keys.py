@@ -6,28 +6,28 @@ from pathlib import Path
 
 from torchkiln.credentials import conceal
 from torchkiln.errors import BadInput
-from torchkiln.pipeline.run import Run
+from torchkiln.pipeline.services import Services
 from torchkiln.publish.signing import PublicKey, SigningKey
 
 _ADDRESS = re.compile(r"[a-z][a-z0-9]*://|pkcs11:")
 
 
-def public_key(run: Run, flag: str | None = None) -> PublicKey | None:
+def public_key(services: Services, flag: str | None = None) -> PublicKey | None:
     """`flag` is relative to the current folder, and the setting to the workspace's root."""
     if flag is not None:
         source = _source(flag, Path.cwd(), "--key")
-    elif run.settings.public_key:
-        source = _source(run.settings.public_key, run.root, "public_key")
+    elif services.settings.public_key:
+        source = _source(services.settings.public_key, services.root, "public_key")
     else:
         return None
-    return PublicKey(source, run.settings.transparency_log)
+    return PublicKey(source, services.settings.transparency_log)
 
 
-def signing_key(run: Run) -> SigningKey | None:
-    if not run.settings.signing_key:
+def signing_key(services: Services) -> SigningKey | None:
+    if not services.settings.signing_key:
         return None
-    source = _source(run.settings.signing_key, run.root, "signing_key")
-    return SigningKey(source, run.settings.transparency_log)
+    source = _source(services.settings.signing_key, services.root, "signing_key")
+    return SigningKey(source, services.settings.transparency_log)
 
 
 def _source(text: str, folder: Path, where: str) -> str:

@@ -7,14 +7,14 @@ from torchkiln import terminal
 from torchkiln.build.base_images import base_image
 from torchkiln.build.labels import BASE_CONTENT, BASE_DIGEST
 from torchkiln.build.ledger import Ledger
-from torchkiln.certify.candidate import Candidate
+from torchkiln.certify.built import BuiltImage
 from torchkiln.errors import Failed, KilnError
 from torchkiln.formats.lock import BasePin
-from torchkiln.hashing import hex_of
 from torchkiln.pipeline.keys import public_key
-from torchkiln.pipeline.run import Run
+from torchkiln.pipeline.services import Services
 from torchkiln.publish.history import releases
 from torchkiln.publish.signing import PublicKey
+from torchkiln.publish.tags import base_tag
 from torchkiln.publish.verify import Verified, verify
 from torchkiln.reference import Reference
 from torchkiln.registry import Repository
@@ -24,10 +24,10 @@ _BUILT_HERE = ("cpu", "cuda", "dockerfile")
 
 
 def current_release(
-    run: Run, repository: Repository, variant: Variant, key: PublicKey | None
+    services: Services, repository: Repository, variant: Variant, key: PublicKey | None
 ) -> Verified | None:
     """What users of this variant get today, if it verifies and is neither revoked nor held."""
-    if not run.settings.aliases:
+    if not services.settings.aliases:
         past = releases(repository, variant.name, key)
         return next((each.verified for each in past if each.is_good), None)
     try:
@@ -37,61 +37,59 @@ def current_release(
     return None if verified.held else verified
 
 
-def cache_sources(run: Run, variant: Variant) -> list[str]:
+def cache_sources(services: Services, variant: Variant) -> list[str]:
     """For --cache-from. Candidates do not count: anyone who may stage could plant a layer."""
-    return [str(verified.reference) for _, verified in _cached_releases(run, variant)]
+    return [str(verified.reference) for _, verified in _cached_releases(services, variant)]
 
 
-def fetch_base(run: Run, variant: Variant, pin: BasePin) -> None:
+def fetch_base(services: Services, variant: Variant, pin: BasePin) -> None:
     """A base that is built here differs on every machine, and layers fit only their own base."""
-    engine, tag = run.site.engine, base_image(variant, pin, run.settings)
+    engine, tag = services.site.engine, base_image(variant, pin, services.settings)
     if pin.kind not in _BUILT_HERE or engine.config(tag):
         return
-    for repository, verified in _cached_releases(run, variant):
+    for repository, verified in _cached_releases(services, variant):
         labels, platform = verified.image.config.labels, verified.image.config.platform
         if (labels.get(BASE_DIGEST), platform) != (pin.digest, pin.platform):
             continue
         with _optional(f"take the base from {repository.reference}"):
             content_id = labels.get(BASE_CONTENT, "")
-            base = repository.image(_base_tag(content_id), platform)
+            base = repository.image(base_tag(content_id), platform)
             if base and base.config.content_id == content_id:
                 source = repository.reference.with_digest(base.manifest.digest)
                 with terminal.progress(f"Getting the base from {repository.reference}") as report:
                     engine.pull(source, platform, report)
                 engine.tag(str(source), tag)
                 engine.untag(str(source))
-                Ledger(run.settings.home).note_image(engine, tag)
+                Ledger(services.settings.home).note_image(engine, tag)
                 return
 
 
 def share_base(
-    run: Run, candidate: Candidate, repository: Repository, report: Callable[[str], None]
+    services: Services, built: BuiltImage, repository: Repository, report: Callable[[str], None]
 ) -> None:
     """Call it once the candidate is in `repository`. It then uploads no layer, only a name."""
-    pin, config = candidate.plan.base, candidate.config
-    if not (run.settings.build_cache and pin and pin.kind in _BUILT_HERE):
+    pin, config = built.plan.base, built.config
+    if not (services.settings.build_cache and pin and pin.kind in _BUILT_HERE):
         return
-    engine, image = run.site.engine, base_image(candidate.plan.variant, pin, run.settings)
+    engine, image = services.site.engine, base_image(built.plan.variant, pin, services.settings)
     base = engine.config(image)
     if base and base.content_id == config.labels.get(BASE_CONTENT):
         with _optional(f"name the base in {repository.reference}"):
-            if not repository.manifest(tag := _base_tag(base.content_id)):
+            if not repository.manifest(tag := base_tag(base.content_id)):
                 engine.push(image, repository.reference.with_tag(tag), report)
 
 
-def _cached_releases(run: Run, variant: Variant) -> Iterator[tuple[Repository, Verified]]:
+def _cached_releases(services: Services, variant: Variant) -> Iterator[tuple[Repository, Verified]]:
     """The variant's own first, and then its ancestors'."""
-    for each in reversed(variant.lineage if run.settings.build_cache else []):
-        repository = run.repository(Reference.parse(f"{run.settings.build_cache}/{each.image}"))
+    for each in reversed(variant.lineage if services.settings.build_cache else []):
+        repository = services.repository(
+            Reference.parse(f"{services.settings.build_cache}/{each.image}")
+        )
         verified = None
         with _optional(f"use {repository.reference} as a cache"):
-            verified = current_release(run, repository, each, public_key(run))
+            verified = current_release(services, repository, each, public_key(services))
         if verified:
             yield repository, verified
-
-
-def _base_tag(content_id: str) -> str:
-    return f"base-{hex_of(content_id)}"
 
 
 @contextmanager

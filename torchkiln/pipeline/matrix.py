@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from torchkiln import terminal
 from torchkiln.errors import BadInput
+from torchkiln.launch.kinds import CLUSTERS
 from torchkiln.pipeline.run import Run
 from torchkiln.spec.builtin_bases import CPU
 from torchkiln.spec.variant import Variant
 
-CLUSTERS = ("slurm", "kubernetes")
 _HOSTED = {"amd64": "ubuntu-24.04", "arm64": "ubuntu-24.04-arm"}
 
 
@@ -46,7 +46,7 @@ def _row(variant: Variant, cluster: str) -> Row:
     return Row(
         image=str(variant),
         name=f"{variant.image}@{variant.name}",
-        folder=variant.output.relative_to(variant.where.root).as_posix(),
+        folder=variant.output.folder.relative_to(variant.where.root).as_posix(),
         certify=variant.certify,
         builder=builder,
         tester=builder if variant.certify == "cpu" else f"{variant.certify}-{arch}",

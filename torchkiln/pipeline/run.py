@@ -1,102 +1,47 @@
 """One run of a chain of tasks: what it selected, and what has failed so far."""
 
-import platform
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import TypeVar
 
 from torchkiln import terminal
-from torchkiln.build.site import Site
-from torchkiln.engine import Engine
-from torchkiln.errors import BadInput, Failed, KilnError, Unavailable, explaining_system_errors
+from torchkiln.errors import BadInput, Failed, KilnError, explaining_system_errors
 from torchkiln.files import exclusive
 from torchkiln.flags import whole_number
 from torchkiln.formats.levels import Level, reaches
-from torchkiln.jobs import side_by_side
+from torchkiln.jobs import in_parallel
 from torchkiln.launch.gpus import usable_gpus
-from torchkiln.machine.private_engine import PrivateEngine
-from torchkiln.pipeline.presence import Presence
-from torchkiln.publish.verify import Verified
-from torchkiln.reference import Reference
-from torchkiln.registry import Repository
-from torchkiln.spec.settings import Settings, load_settings
+from torchkiln.pipeline.options import Goal, Options
+from torchkiln.pipeline.services import Services
 from torchkiln.spec.variant import Variant
 from torchkiln.spec.workspace import Workspace
 
 Result = TypeVar("Result")
 
 
-@dataclass(frozen=True)
-class Options:
-    """The flags that hold for a whole chain, whichever task they follow."""
-
-    image: tuple[str, ...] = ()
-    all: bool = False
-    locked: bool = False
-    build_arg: tuple[str, ...] = ()
-    jobs: str = ""
-
-
 @dataclass
 class Run:
-    root: Path
+    services: Services
     options: Options = field(default_factory=Options)
+    goal: Goal = field(default_factory=Goal)
     failures: dict[str, KilnError] = field(default_factory=dict)
-    tasks: tuple[str, ...] = ()
-    """The names of the chain's tasks."""
-    thorough: bool = False
-    """Whether a task of the chain was told to do its work even if it has been done."""
-    passed_over: dict[Variant, Verified | None] = field(default_factory=dict)
-    """Asked of the registry once, so that the chain's tasks agree."""
-    _selected: list[Variant] | None = None
-
-    @cached_property
-    def settings(self) -> Settings:
-        return load_settings(self.root)
+    _selected: list[Variant] | None = field(default=None, init=False)
 
     @cached_property
     def jobs(self) -> int:
         if not (text := self.options.jobs):
-            return self.settings.jobs
+            return self.services.settings.jobs
         return whole_number("--jobs", text, 1, 9999)
 
     @cached_property
-    def presence(self) -> Presence:
-        return Presence(self.settings.home)
-
-    @cached_property
     def workspace(self) -> Workspace:
-        return Workspace(self.root, self._arguments)
-
-    @cached_property
-    def engine_if_any(self) -> Engine | Unavailable:
-        try:
-            return Engine.find(PrivateEngine(self.settings.home).address)
-        except Unavailable as error:
-            return error
-
-    @property
-    def site(self) -> Site:
-        if isinstance(self.engine_if_any, Unavailable):
-            raise self.engine_if_any
-        return Site(self.engine_if_any, self.settings)
+        return Workspace(self.services.root, self._arguments)
 
     def reload_specs(self) -> None:
         del self.workspace
         self._selected = None
-
-    def repository(self, reference: Reference) -> Repository:
-        return Repository(reference, self.settings.insecure_registries, self.settings.ca_bundle)
-
-    def platform_of(self, variant: Variant) -> str:
-        if variant.platform:
-            return variant.platform
-        if isinstance(self.engine_if_any, Engine):
-            return self.engine_if_any.platform
-        return "linux/arm64" if platform.machine() in ("aarch64", "arm64") else "linux/amd64"
 
     def named_or_all(self) -> list[Variant]:
         """Parents come before their children."""
@@ -105,7 +50,7 @@ class Run:
             if self.options.image:
                 variants += self.workspace.select(selector)
             elif selector not in self.failures:
-                with self.blaming(selector):
+                with self.recording_failure(selector):
                     variants += self.workspace.select(selector)
         if unknown := set(self._arguments).difference(*(each.args for each in variants)):
             fix = "Give it a default under `args` in the spec."
@@ -137,23 +82,22 @@ class Run:
         def attempt(variant: Variant) -> None:
             failed = [each for each in variant.lineage if str(each) in self.failures]
             if failed and variant not in failed:
-                self.failures[str(variant)] = Failed(f"Left out, because {failed[0]} failed.")
+                self.failures[str(variant)] = Failed(f"Skipped, because {failed[0]} failed.")
+                terminal.warn(f"Skipping {variant}, because {failed[0]} failed.")
             elif not failed:
-                with self.blaming(str(variant)), self.holding(variant):
+                with (
+                    self.recording_failure(str(variant)),
+                    exclusive(variant.output.file_lock, str(variant)),
+                ):
                     done[variant] = work(variant)
 
         jobs = self.jobs
-        self.presence.announce()
-        side_by_side(variants, attempt, jobs if parallel else 1, lambda each: each.lineage[:-1])
+        self.services.home_lock.hold_shared()
+        in_parallel(variants, attempt, jobs if parallel else 1, lambda each: each.lineage[:-1])
         return {variant: done[variant] for variant in variants if variant in done}
 
     @contextmanager
-    def holding(self, variant: Variant) -> Iterator[None]:
-        with exclusive(variant.output / ".lock", str(variant)):
-            yield
-
-    @contextmanager
-    def blaming(self, subject: str) -> Iterator[None]:
+    def recording_failure(self, subject: str) -> Iterator[None]:
         try:
             with explaining_system_errors():
                 yield
@@ -170,15 +114,17 @@ class Run:
         return dict(argument.split("=", 1) for argument in self.options.build_arg)
 
     def _leave_out_what_needs_more(self, variants: list[Variant]) -> list[Variant]:
-        gpus = len(usable_gpus(self.settings.gpus))
+        gpus = len(usable_gpus(self.services.settings.gpus))
         level: Level = "multi-gpu" if gpus > 1 else "gpu" if gpus else "cpu"
         left_out: dict[str, list[str]] = {}
         chosen = []
         for variant in variants:
             if not reaches(level, variant.certify):
                 reason = f"`certify: {variant.certify}`, and this machine can certify `{level}`"
-            elif variant.platform and variant.platform != self.site.engine.platform:
-                reason = f"{variant.platform}, and this engine is {self.site.engine.platform}"
+            elif variant.platform and variant.platform != (
+                platform := self.services.site.engine.platform
+            ):
+                reason = f"{variant.platform}, and this engine is {platform}"
             else:
                 chosen.append(variant)
                 continue

@@ -17,7 +17,7 @@ def conclude(
 ) -> None:
     """A level below `certify` is no failure here; it is `push` that refuses."""
     show(name, results, verdict := judge(results))
-    evidence = f"The results are in {os.path.relpath(folder / 'results')}."
+    evidence = f"The results are in {os.path.relpath(folder)}."
     if verdict.failures:
         names = ", ".join(check.label for check in verdict.failures)
         has_spec = not any(each.foreign for each in results)

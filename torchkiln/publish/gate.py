@@ -1,16 +1,20 @@
-"""Whether an image may be published, and its certificate. Pure functions of its results."""
+"""The one gate: whether an image may be published, and its certificate. It does no I/O."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import date
 
-from torchkiln.certify.speed import judge_speed
+from torchkiln.certify.records import ImageChecks
+from torchkiln.certify.speed import Baseline, judge_speed
 from torchkiln.certify.verdict import best_hardware, judge
 from torchkiln.certify.waivers import expiry
-from torchkiln.errors import Failed
+from torchkiln.errors import Refused
 from torchkiln.formats.certificate import Certificate
 from torchkiln.formats.checks import SPEED_GATE
+from torchkiln.formats.image import ImageConfig
 from torchkiln.formats.levels import Level, reaches
-from torchkiln.formats.results import Check, Results, SpeedRules
+from torchkiln.formats.results import Check, Hardware, Results, SpeedRules
+
+FindBaseline = Callable[[Hardware], Baseline | None]
 
 
 def admit(
@@ -20,39 +24,98 @@ def admit(
     least: Level,
     all_results: Sequence[Results],
     day: date,
+    find_baseline: FindBaseline = lambda hardware: None,
 ) -> Level:
     """The level that was earned; or a refusal that says why. `checks` is their present hash."""
     retest = f"Run `invoke test --image {name}`."
     if not all_results:
-        raise Failed(f"{name} is untested.", retest)
+        raise Refused("untested", f"{name} is untested.", retest)
     if other := next((each for each in all_results if each.content_id != content_id), None):
-        tested = str(other.content_id)[:19]
-        cause = (
-            f"{name} has changed since its test: {tested} was tested, and it is {content_id[:19]}."
-        )
-        raise Failed(cause, retest)
+        tested = f"{str(other.content_id)[:19]} was tested, and it is {content_id[:19]}"
+        raise Refused("image-changed", f"{name} has changed since its test: {tested}.", retest)
     verdict = judge(all_results)
     if verdict.failures:
-        failed = ", ".join(check.label for check in verdict.failures)
-        raise Failed(f"{name} failed its test: {failed}.", "Mend the image, and test it again.")
+        cause = f"{name} failed its test: {', '.join(check.label for check in verdict.failures)}."
+        raise Refused("failed-test", cause, "Fix the image, and test it again.")
     if expired := expiry((waiver for each in all_results for waiver in each.waivers), day):
-        raise Failed(f"{name} relies on a waiver that has expired.", expired.message)
+        cause = f"{name} relies on a waiver that has expired."
+        raise Refused("waiver-expired", cause, expired.message)
     if checks and any(each.suite == "image" and each.conditions != checks for each in all_results):
-        raise Failed(f"The checks of {name} have changed since its test.", retest)
-    if gate := _outdated_speed_verdict(all_results):
-        raise Failed(
-            f"{name} was timed under other terms than it has now.", retest, detail=gate.message
-        )
+        cause = f"The checks of {name} have changed since its test."
+        raise Refused("checks-changed", cause, retest)
+    if outdated := _outdated_speed_verdict(all_results):
+        cause = f"The speed floors or waivers of {name} have changed since its test."
+        raise Refused("speed-rules-changed", cause, retest, detail=outdated.message)
     missing = ", ".join(map(str, verdict.missing))
     if verdict.level is None:
-        raise Failed(f"{name} is untested in part: no whole run has passed {missing}.", retest)
+        cause = f"{name} is only partly tested: no full run has passed {missing}."
+        raise Refused("partly-tested", cause, retest)
     if not reaches(verdict.level, least):
-        raise Failed(
+        raise Refused(
+            "level-too-low",
             f"{name} is certified at `{verdict.level}`, below its `certify: {least}`. "
             f"These have not run: {missing}.",
             "Test it on a machine that has the hardware.",
         )
+    if slow := _slower_than_the_last_release(all_results, find_baseline):
+        fix = "Test it again with --force, which repeats a slow measurement."
+        raise Refused("too-slow", f"{name} failed {SPEED_GATE}.", fix, detail=slow.message)
     return verdict.level
+
+
+def require_one_content(name: str, all_results: Sequence[Results]) -> str:
+    """Results that other runners brought back must all be of one image. Returns its content id."""
+    contents = sorted({str(each.content_id) for each in all_results})
+    if len(contents) > 1:
+        raise Refused(
+            "mixed-results",
+            f"The results of {name} are for different content: {', '.join(contents)}.",
+            "Give it only the results of the one digest that is to be published.",
+        )
+    return contents[0]
+
+
+def require_tested_image(name: str, content_id: str, version: str, config: ImageConfig) -> None:
+    """What the registry has under `version` must be what those results are of."""
+    built_as = config.env.get("TORCHKILN_IMAGE", "no image of ours")
+    if (config.content_id, built_as) != (content_id, name):
+        raise Refused(
+            "wrong-candidate",
+            f"The results of {name} are for other content than {version}: they name "
+            f"{content_id[:19]}, and it is {config.content_id[:19]}, built as {built_as}.",
+            "Test that digest with `invoke test --ref`.",
+        )
+
+
+def require_image_checks(name: str, checks: ImageChecks | None) -> ImageChecks:
+    if not checks:
+        cause = f"{name} has no results of its image checks."
+        raise Refused("no-image-checks", cause, "Run `invoke stage` first.")
+    return checks
+
+
+def counted(checks: ImageChecks, all_results: Sequence[Results]) -> list[Results]:
+    """Later image checks replace earlier ones. No failure is ever left out."""
+    return [checks.results, *(r for r in all_results if r.suite != "image" or r.failures)]
+
+
+def certificate_for(platform: str, level: Level, all_results: Sequence[Results]) -> Certificate:
+    """Of admitted results. Their order does not matter, so every runner writes the same one."""
+    full = {each.dump(): each for each in all_results if not each.partial}
+    results = sorted(full.values(), key=lambda each: (each.suite, each.started, each.dump()))
+    checks = require_image_checks("The image", ImageChecks.latest(results))
+    return Certificate(
+        image=checks.image,
+        variant=checks.variant,
+        platform=platform,
+        content_id=checks.content_id,
+        base=checks.spec.base,
+        level=level,
+        hardware=best_hardware(results),
+        versions={name: version for each in results for name, version in each.versions.items()},
+        waivers=checks.results.waivers,
+        results=results,
+    )
 
 
 def _outdated_speed_verdict(all_results: Sequence[Results]) -> Check | None:
@@ -67,21 +130,18 @@ def _outdated_speed_verdict(all_results: Sequence[Results]) -> Check | None:
     return None
 
 
-def certificate_for(platform: str, level: Level, all_results: Sequence[Results]) -> Certificate:
-    """Of admitted results. Their order does not matter, so every runner writes the same one."""
-    whole = {each.dump(): each for each in all_results if not each.partial}
-    results = sorted(whole.values(), key=lambda each: (each.suite, each.started, each.dump()))
-    checked = next(each for each in reversed(results) if each.suite == "image")
-    assert checked.image and checked.variant and checked.origin and checked.content_id
-    return Certificate(
-        image=checked.image,
-        variant=checked.variant,
-        platform=platform,
-        content_id=checked.content_id,
-        base=checked.origin.base,
-        level=level,
-        hardware=best_hardware(results),
-        versions={name: version for each in results for name, version in each.versions.items()},
-        waivers=checked.waivers,
-        results=results,
-    )
+def _slower_than_the_last_release(
+    all_results: Sequence[Results], find_baseline: FindBaseline
+) -> Check | None:
+    """For tests that found no release to compare with: there may be one by now."""
+    checks = ImageChecks.latest(all_results)
+    if not checks or any(waiver.check == SPEED_GATE for waiver in checks.results.waivers):
+        return None
+    rules = SpeedRules(tolerance=checks.spec.speed.tolerance)
+    for results in all_results:
+        compared = any(c.name == SPEED_GATE and "baseline" in c.figures for c in results.checks)
+        if results.hardware and not (compared or results.partial):
+            speed = judge_speed(results, rules, find_baseline(results.hardware))
+            if speed.status == "failed":
+                return speed
+    return None

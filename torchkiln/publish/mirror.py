@@ -11,8 +11,8 @@ from torchkiln.publish import tags
 from torchkiln.publish.aliases import advance, named_by, point
 from torchkiln.publish.copying import Copier
 from torchkiln.publish.history import releases
-from torchkiln.publish.recall import leave_revoked
 from torchkiln.publish.release import is_released
+from torchkiln.publish.revoke import leave_revoked
 from torchkiln.publish.signing import PublicKey
 from torchkiln.registry import Denied, Manifest, Store
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from torchkiln.errors import Failed
+from torchkiln.errors import Refused
 from torchkiln.formats.certificate import Certificate
 from torchkiln.formats.levels import Level
 from torchkiln.publish import tags
@@ -31,7 +31,7 @@ class Release:
     """Why the alias names another image."""
 
 
-def promote(
+def write_release(
     store: Store,
     image: RemoteImage,
     certificate: Certificate,
@@ -47,7 +47,7 @@ def promote(
     reference, listing = store.reference.with_tag(release), tags.Listing(store.tags())
     if revoked := withdrawal_of(store, listing, "revoked", digest):
         fix = f"Mend it, or run `invoke build --force --image {certificate.image}:{variant}`."
-        raise Failed(f"{reference} cannot be released again. It was {revoked}", fix)
+        raise Refused("revoked", f"{reference} cannot be released again. It was {revoked}", fix)
     was_released = is_released(store, release, digest)
 
     written = []
@@ -78,7 +78,8 @@ def promote(
 def is_released(store: Store, tag: str, digest: str) -> bool:
     present = store.manifest(tag)
     if present and present.digest != digest:
-        raise Failed(
+        raise Refused(
+            "tag-moved",
             f"{store.reference.with_tag(tag)} already names {present.digest}, "
             "and a release never changes its meaning.",
             "Find out who wrote that tag.",

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 
 from torchkiln.formats.image import ImageConfig
 from torchkiln.formats.withdrawal import Kind
-from torchkiln.hashing import digest_of, hex_of
+from torchkiln.hashing import digest_of, hash_data, hex_of
 
 _OWN = "cert|candidate|revoked|held|inputs"  # no variant's name starts with one of these
 _RELEASE = re.compile(rf"(?!(?:{_OWN})-)(.+)-(\d{{8}})-([0-9a-f]{{8}})")
@@ -58,6 +58,18 @@ class Listing:
 
 def candidate_tag(variant: str, content_id: str) -> str:
     return f"candidate-{variant}-{hex_of(content_id)[:16]}"
+
+
+def staged_checks_prefix(digest: str) -> str:
+    return f"candidate-checks-{hex_of(digest)}-"
+
+
+def inputs_tag(facts: object) -> str:
+    return f"inputs-{hash_data(facts)}"
+
+
+def base_tag(content_id: str) -> str:
+    return f"base-{hex_of(content_id)}"
 
 
 def created(config: ImageConfig) -> tuple[datetime, datetime]:

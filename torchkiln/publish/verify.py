@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from torchkiln.errors import Failed
+from torchkiln.errors import Failed, Refused
 from torchkiln.formats.certificate import Certificate
 from torchkiln.formats.levels import Level, reaches
 from torchkiln.formats.results import Packages
@@ -50,10 +50,11 @@ def verify(
     image = require_image(store, reference)
     listing = tags.Listing(store.tags())
     if revoked := withdrawal_of(store, listing, "revoked", image.manifest.digest):
-        raise Failed(f"{reference} was {revoked}", "Use another release.")
+        raise Refused("revoked", f"{reference} was {revoked}", "Use another release.")
     verified = examine(store, listing, reference, image, key)
     if not reaches(verified.certificate.level, least):
-        raise Failed(
+        raise Refused(
+            "level-too-low",
             f"{reference} is certified at `{verified.certificate.level}`, below `{least}`.",
             detail="\n".join(verified.ignored),
         )
@@ -77,18 +78,23 @@ def examine(
     digest, tag = image.manifest.digest, reference.version
     if tags.names_another_digest(tag, digest):
         cause = f"The release tag {reference} has been moved to another image, {digest}."
-        raise Failed(cause, "Do not use it. Find out who wrote it.")
+        raise Refused("tag-moved", cause, "Do not use it. Find out who wrote it.")
     valid, problems = gather(store, image, listing.certificates(digest), key)
     if not valid:
         wanted = f"{'valid ' if problems else ''}certificate"
         if key and problems:
             wanted += f" that is signed by {key.source}"
         cause = f"{reference} ({digest[:19]}) has no {wanted}."
-        raise Failed(cause, "Use a tag that `invoke push` published.", detail="\n".join(problems))
+        raise Refused(
+            "no-certificate",
+            cause,
+            "Use a tag that `invoke push` published.",
+            detail="\n".join(problems),
+        )
     variants = {each.certificate.variant for each in valid}
     own_tags = {tags.release_tag(variant, image.config, digest) for variant in variants}
     if (tags.is_release(tag) or tag in listing.aliases) and tag not in own_tags | variants:
         cause = f"{reference} names an image that was released as {min(own_tags)}."
-        raise Failed(cause, "Do not use it. Find out who wrote it.")
+        raise Refused("tag-moved", cause, "Do not use it. Find out who wrote it.")
     held = withdrawal_of(store, listing, "held", digest)
     return Verified(reference.with_digest(digest), image, valid, key is not None, problems, held)

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
-from torchkiln.spec.location import Location
-from torchkiln.spec.text_file import encoding_of, read_text
-from torchkiln.spec.yaml_file import compose
+from torchkiln.parsing.location import Location
+from torchkiln.parsing.text_file import encoding_of, read_text
+from torchkiln.parsing.yaml_file import compose
 
 
 class SpecEditor:

@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, TypeAdapter, model_validator
 
-from torchkiln.spec.cards import Card, find_card, number
-from torchkiln.spec.validation import Null, Strict, problem
-from torchkiln.spec.values import Text
+from torchkiln.parsing.validation import Null, Strict, problem
+from torchkiln.parsing.values import Text
+from torchkiln.spec.gpus import GpuModel, find_gpu, number
 
 _OTHER_KEYS = {
     "card": "gpu",
@@ -67,7 +67,7 @@ class Pool(Strict):
 
     @model_validator(mode="after")
     def _know_the_card(self) -> Self:
-        if not (self.capability or find_card(self.gpu)):
+        if not (self.capability or find_gpu(self.gpu)):
             raise problem(
                 f"torchkiln does not know the card {self.gpu[:200]!r}",
                 "Check its name, or give its `capability`, which "
@@ -77,8 +77,8 @@ class Pool(Strict):
         return self
 
     @property
-    def card(self) -> Card:
-        card = find_card(self.gpu) or Card(self.gpu, ())
+    def card(self) -> GpuModel:
+        card = find_gpu(self.gpu) or GpuModel(self.gpu, ())
         return replace(
             card,
             capability=number(self.capability or "") or card.capability,

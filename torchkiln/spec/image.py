@@ -5,10 +5,8 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BeforeValidator, model_validator
 
 from torchkiln.formats.levels import Level
-from torchkiln.spec.demands import Modules, SpeedSpec, Waivers
-from torchkiln.spec.steps import NamePatterns, Secrets, Step
-from torchkiln.spec.validation import Strict, problem
-from torchkiln.spec.values import (
+from torchkiln.parsing.validation import Strict, problem
+from torchkiln.parsing.values import (
     Command,
     ImageReference,
     PathInImage,
@@ -20,6 +18,10 @@ from torchkiln.spec.values import (
     Words,
     matching,
 )
+from torchkiln.spec.certification import Modules, SpeedSpec, Waivers
+from torchkiln.spec.steps import AnyStep
+from torchkiln.spec.steps.run import Secrets
+from torchkiln.spec.steps.uninstall import NamePatterns
 
 User = Annotated[
     Text, matching(r"\w[\w.-]*(?::\w[\w.-]*)?", "a user", "Write NAME, UID or UID:GID.")
@@ -101,7 +103,7 @@ class ImageSpec(VariantSpec):
     replace: NamePatterns = []
     """Protected packages of the base that steps may replace or remove. * matches any text."""
     steps: Annotated[
-        list[Step], BeforeValidator(lambda value: [value] if isinstance(value, dict) else value)
+        list[AnyStep], BeforeValidator(lambda value: [value] if isinstance(value, dict) else value)
     ] = []
     """What to add to the base, in order."""
     user: User | None = None

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from torchkiln.errors import BadInput
-from torchkiln.spec.location import Location
-from torchkiln.spec.text_file import read_text
+from torchkiln.parsing.location import Location
+from torchkiln.parsing.text_file import read_text
 from torchkiln.spec.wanted import Wanted, check_url, parse_wanted
 
 _MOST_FILES = 100

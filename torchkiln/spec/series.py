@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Release:
+class BaseVersion:
     prefix: str
     version: str
     suffix: str
 
     @classmethod
-    def parse(cls, tag: str) -> "Release | None":
+    def parse(cls, tag: str) -> "BaseVersion | None":
         match = re.fullmatch(r"(\D*)(\d+(?:\.\d+)*)(.*)", tag)
         return cls(*match.groups()) if match else None
 
@@ -24,9 +24,9 @@ class Release:
     def series(self) -> tuple[str, int, str]:
         return self.prefix, len(self.numbers), self.suffix
 
-    def successors(self, tags: Iterable[str]) -> list["Release"]:
+    def successors(self, tags: Iterable[str]) -> list["BaseVersion"]:
         """Oldest first."""
-        releases = filter(None, map(Release.parse, tags))
+        releases = filter(None, map(BaseVersion.parse, tags))
         newer = [r for r in releases if r.series == self.series and r.numbers > self.numbers]
         return sorted(newer, key=lambda release: release.numbers)
 

@@ -2,18 +2,18 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, create_model
 
 from torchkiln.errors import BadInput
+from torchkiln.launch.kinds import KINDS
+from torchkiln.parsing.location import Location
+from torchkiln.parsing.validation import Strict, problem, validate
+from torchkiln.parsing.values import AptMirror, Text, Words, matching
+from torchkiln.parsing.yaml_file import load_yaml
 from torchkiln.reference import Reference
 from torchkiln.spec.fleet import Fleet
-from torchkiln.spec.location import Location
-from torchkiln.spec.sites import DockerSite, KubernetesSite, SlurmSite
-from torchkiln.spec.validation import Strict, problem, validate
-from torchkiln.spec.values import AptMirror, Text, Words, matching
-from torchkiln.spec.yaml_file import load_yaml
 
 FILE_NAMES = ("torchkiln.yaml", "torchkiln.yml")
 _CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "PIP_CERT")
@@ -49,8 +49,16 @@ def _default_ca_bundle() -> Path | None:
 Prefix = Annotated[str, AfterValidator(_prefix)]
 HostPath = Annotated[Path, AfterValidator(Path.expanduser)]
 
+if TYPE_CHECKING:
 
-class Settings(Strict):
+    class _Launchers(Strict): ...
+
+else:  # each launcher has a section under its name
+    _sections = {kind.name: (kind.settings_model, kind.settings_model()) for kind in KINDS}
+    _Launchers = create_model("Launchers", __base__=Strict, **_sections)
+
+
+class Settings(_Launchers):
     registry: Prefix | None = None
     aliases: bool = True
     mirrors: Annotated[dict[Prefix, Prefix], BeforeValidator(_pairs)] = {}
@@ -66,9 +74,6 @@ class Settings(Strict):
         ),
     ] = "auto"
     fleet: Fleet = {}
-    docker: DockerSite = DockerSite()
-    slurm: SlurmSite = SlurmSite()
-    kubernetes: KubernetesSite = KubernetesSite()
     signing_key: Text | None = None
     public_key: Text | None = None
     transparency_log: bool = False

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from torchkiln.errors import BadInput
 from torchkiln.hashing import hash_data, hash_file
-from torchkiln.spec.variant import LOCK_SUFFIX
+from torchkiln.paths import LOCK_SUFFIX
 
 _GENERATED_AT_ROOT = ("build", ".venv", ".git")
 

@@ -11,14 +11,14 @@ from packaging.utils import canonicalize_name
 from torchkiln.errors import BadInput
 from torchkiln.formats.levels import Level
 from torchkiln.formats.results import Floor, SpeedRules, Waiver
+from torchkiln.parsing.location import Location
+from torchkiln.parsing.validation import suggest
+from torchkiln.paths import LOCK_SUFFIX, Output, build_folder
 from torchkiln.spec.builtin_bases import BUILTIN_BASES, BuiltinBase
 from torchkiln.spec.image import ImageSpec, VariantSpec
-from torchkiln.spec.location import Location
-from torchkiln.spec.steps import LockedStep, Step
-from torchkiln.spec.validation import suggest
+from torchkiln.spec.steps.step import LockedStep, Step
 
 DEFAULT_VARIANT = "default"
-LOCK_SUFFIX = ".lock.json"
 # NGC's name for a package that it builds itself. Both install the same module.
 VENDOR_NAMES = {"triton": "pytorch-triton"}
 
@@ -66,8 +66,8 @@ class Variant:
         return self.folder / f"{self.name}{LOCK_SUFFIX}"
 
     @property
-    def output(self) -> Path:
-        return self.where.root / "build" / self.image / self.name
+    def output(self) -> Output:
+        return Output(build_folder(self.where.root) / self.image / self.name)
 
     @property
     def base_where(self) -> Location:

@@ -11,7 +11,7 @@ from packaging.utils import canonicalize_name
 
 from torchkiln.credentials import without_userinfo
 from torchkiln.errors import BadInput
-from torchkiln.spec.location import Location
+from torchkiln.parsing.location import Location
 
 _EXTRAS = r"(?:\[(?P<{}>[\w ,.-]*)\])?"
 _DIRECT = re.compile(

@@ -6,12 +6,12 @@ from functools import cached_property
 from pathlib import Path
 
 from torchkiln.errors import BadInput
+from torchkiln.parsing.location import Location
+from torchkiln.parsing.validation import suggest, validate
+from torchkiln.parsing.values import IMAGE_NAME
+from torchkiln.parsing.yaml_file import load_yaml
 from torchkiln.spec.image import ImageSpec
-from torchkiln.spec.location import Location
-from torchkiln.spec.validation import suggest, validate
-from torchkiln.spec.values import IMAGE_NAME
 from torchkiln.spec.variant import Variant, variants_of
-from torchkiln.spec.yaml_file import load_yaml
 
 SPEC_NAMES = ("image.yaml", "image.yml")
 _MOST_ANCESTORS = 20

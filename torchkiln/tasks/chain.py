@@ -1,13 +1,15 @@
 """Makes a chain of tasks one run, with shared flags and one exit status."""
 
+from __future__ import annotations
+
 import inspect
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from invoke.context import Context
 from invoke.exceptions import Exit
@@ -16,16 +18,21 @@ from invoke.tasks import Task
 
 from torchkiln import terminal
 from torchkiln.errors import KilnError, explaining_system_errors
-from torchkiln.pipeline.run import Options, Run
-from torchkiln.spec.workspace import find_root
+from torchkiln.pipeline.options import Goal, Options
+from torchkiln.tasks.declaration import KilnTask, Uploads
 
+if TYPE_CHECKING:
+    from torchkiln.pipeline.run import Run
+
+Flags = Mapping[str, Any]
 _INTERRUPTED = 130
 _SHARED_HELP = {
     "image": "NAME or NAME:VARIANT. Repeatable; applies to the whole chain.",
     "all": "Also take the variants that this machine cannot certify.",
     "locked": "Fail on a missing or stale lock, instead of renewing it.",
     "build_arg": "NAME=VALUE, for one of the spec's `args`. Repeatable.",
-    "jobs": "How many images to build or push side by side. Tests run one at a time.",
+    "jobs": "How many images to build or push in parallel. Tests run one at a time.",
+    "verbose": "Show every step, and a table of all checks.",
 }
 _current: ContextVar[Run | None] = ContextVar("run", default=None)
 
@@ -34,73 +41,93 @@ class ChainExecutor(Executor):
     """invoke gives a flag to one task alone, and ends a chain at its first failure."""
 
     def execute(self, *tasks: Any) -> Any:
-        with _running([(call.task.name, call.kwargs) for call in self.normalize(tasks)]):
-            return super().execute(*tasks)
+        calls = self.normalize(tasks)
+        with _running([(call.task, call.kwargs) for call in calls]):
+            # The run now has the shared flags. Any that still reach a task are its caller's own.
+            rest = [
+                (
+                    call.called_as,
+                    _own(call.kwargs) if isinstance(call.task, KilnTask) else call.kwargs,
+                )
+                for call in calls
+                if call.called_as
+            ]
+            return super().execute(*rest)
 
 
-def kiln_task(*, selects: bool = False, **help_: str) -> Callable[[Callable[..., None]], Task[Any]]:
+def kiln_task(
+    *, selects: bool = False, uploads: Uploads = None, **help_: str
+) -> Callable[[Callable[..., None]], Task[Any]]:
     """Turn `function(run, ...)` into a task. `selects` adds the flags that choose images."""
 
     def decorate(function: Callable[..., None]) -> Task[Any]:
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
         own = list(inspect.signature(function).parameters.values())[1:]
-        shared = [
-            inspect.Parameter(each.name, inspect.Parameter.KEYWORD_ONLY, default=each.default)
-            for each in fields(Options)
-            if selects
-        ]
+        shared = [inspect.Parameter(f.name, kind, default=f.default) for f in fields(Options)]
+        parameters = [*own, *(shared if selects else ())]
+        signature = inspect.Signature([inspect.Parameter("context", kind), *parameters])
+        repeatable = [each.name for each in parameters if each.default == ()]
 
-        def body(context: Context, *arguments: Any, **flags: Any) -> None:
+        def body(context: Context, *arguments: Any, **keywords: Any) -> None:
             if context.config.run.dry:
                 terminal.say(f"Would run `{function.__name__}`; with --dry, nothing is done.")
                 return
-            with _running([(function.__name__, flags)]) as run:
-                function(
-                    run, *arguments, **{k: v for k, v in flags.items() if k not in _SHARED_HELP}
-                )
+            _, *given = signature.bind(context, *arguments, **keywords).arguments.items()
+            flags = {k: [v] if k in repeatable and isinstance(v, str) else v for k, v in given}
+            with _running([(task, flags)]) as run:
+                function(run, **_own(flags))
 
-        first = inspect.Parameter("context", inspect.Parameter.POSITIONAL_OR_KEYWORD)
         body.__name__, body.__doc__ = function.__name__, function.__doc__
-        body.__signature__ = inspect.Signature([first, *own, *shared])  # type: ignore[attr-defined]
-        repeatable = [each.name for each in (*own, *shared) if each.default == ()]
+        body.__signature__ = signature  # type: ignore[attr-defined]
         described = {**help_, **(_SHARED_HELP if selects else {})}
-        return _Task(body, help=described, iterable=repeatable, auto_shortflags=False)
+        task = KilnTask(body, help=described, iterable=repeatable, auto_shortflags=False)
+        task.uploads = uploads
+        return task
 
     return decorate
 
 
-class _Task(Task[Any]):
-    def arg_opts(self, name: str, default: Any, taken_names: set[str]) -> dict[str, Any]:
-        options = super().arg_opts(name, default, taken_names)
-        return options | {"kind": list, "default": []} if default == () else options
+def _own(flags: Flags) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if name not in _SHARED_HELP}
 
-    def __eq__(self, other: object) -> bool:
-        return self is other  # invoke compares code objects, and all our bodies share one
 
-    __hash__ = Task.__hash__
+def _options(all_flags: Sequence[Flags], usual: Options) -> Options:
+    """Repeatable flags add up, and of the others the last counts."""
+    given: dict[str, Any] = {}
+    for name, value in ((k, v) for flags in all_flags for k, v in flags.items()):
+        if name in ("image", "build_arg"):
+            # A workspace's own task may have a flag of that name that is no list of ours.
+            if value and isinstance(value, list | tuple):
+                given[name] = (*given.get(name, ()), *value)
+        elif name in _SHARED_HELP and value:
+            given[name] = value
+    return replace(usual, **given)
+
+
+def goal_of(calls: Sequence[tuple[Task[Any], Flags]]) -> Goal:
+    uploads = [getattr(task, "uploads", None) for task, _ in calls]
+    insists = any(flags.get("force") or flags.get("only") for _, flags in calls)
+    return Goal(any(uploads[-1:]) and not insists, is_to_release="releases" in uploads)
 
 
 @contextmanager
-def _running(calls: list[tuple[str, dict[str, Any]]]) -> Iterator[Run]:
+def _running(calls: Sequence[tuple[Task[Any], Flags]]) -> Iterator[Run]:
     """Join the chain's run; or begin one, and turn its end into an exit status."""
-    if run := _current.get():
-        yield run
+    from torchkiln.pipeline.run import Run
+    from torchkiln.pipeline.services import Services
+    from torchkiln.spec.workspace import find_root
+
+    chain, all_flags = _current.get(), [flags for _, flags in calls]
+    options = _options(all_flags, chain.options if chain else Options())
+    if options.verbose:
+        terminal.be_verbose()
+    if chain:
+        # A task that is called with flags of its own has its own selection, and shares failures.
+        yield chain if options == chain.options else replace(chain, options=options)
         return
-    flags = [each for _, each in calls]
-    options = Options(
-        image=tuple(name for each in flags for name in each.get("image") or ()),
-        all=any(each.get("all") for each in flags),
-        locked=any(each.get("locked") for each in flags),
-        build_arg=tuple(pair for each in flags for pair in each.get("build_arg") or ()),
-        jobs=next((each["jobs"] for each in reversed(flags) if each.get("jobs")), ""),
-    )
-    if any(each.get("json") for each in flags):
+    if any(flags.get("json") for flags in all_flags):
         terminal.keep_stdout_for_json()
-    run = Run(
-        find_root(Path.cwd()),
-        options,
-        tasks=tuple(name for name, _ in calls),
-        thorough=any(each.get("force") or each.get("only") for each in flags),
-    )
+    run = Run(Services(find_root(Path.cwd())), options, goal_of(calls))
     token = _current.set(run)
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)  # so that containers are removed
@@ -115,8 +142,6 @@ def _running(calls: list[tuple[str, dict[str, Any]]]) -> Iterator[Run]:
         raise Exit("Interrupted.", code=_INTERRUPTED) from None
     finally:
         _current.reset(token)
-    if run.failures:
-        terminal.say("Failed:", "bold red")
-        for subject, failure in run.failures.items():
-            terminal.say(f"  {subject}: {str(failure).splitlines()[0]}", "red")
+    if run.failures:  # each was shown in full when it happened
+        terminal.say(f"Failed: {', '.join(run.failures)}", "bold red")
         raise Exit(code=max(failure.exit_status for failure in run.failures.values()))

@@ -3,7 +3,7 @@
 from invoke.program import Program
 
 from torchkiln import __version__
-from torchkiln.tasks import namespace
+from torchkiln.tasks import GROUPS, namespace
 
 _EXECUTOR = "torchkiln.tasks.chain.ChainExecutor"
 _OPTIONS = [
@@ -17,16 +17,20 @@ _OPTIONS = [
 class _Program(Program):
     def create_config(self) -> None:
         super().create_config()
-        self.config.tasks.executor_class = _EXECUTOR  # by name, so that --help need not import it
+        self.config.tasks.executor_class = _EXECUTOR
 
     def print_help(self) -> None:
         """Most of invoke's own options are about running shell commands, which no task does."""
         print(f"Usage: {self.binary} TASK [--flags] [TASK [--flags] ...]\n")
         print("Builds PyTorch training images, certifies them, and publishes those that pass.")
         print(f"In an empty folder: `{self.binary} init`, then `{self.binary} build test push`.\n")
-        print("Options:\n")
+        for title, names in GROUPS.items():
+            print(f"{title}:")
+            for name in names:
+                print(f"  {name:<10}{(namespace[name].__doc__ or '').splitlines()[0]}")
+            print()
+        print("Options:")
         self.print_columns(_OPTIONS)
-        self.list_tasks()
 
 
 def main() -> None:

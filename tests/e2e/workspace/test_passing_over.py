@@ -5,9 +5,12 @@ import shutil
 import pytest
 
 from tests.support.small_base import pass_tests, remove_images
-from torchkiln.pipeline.run import Run
-from torchkiln.pipeline.warm import already_published
-from torchkiln.publish.staging import push_candidate
+from torchkiln.pipeline.published import already_published
+from torchkiln.pipeline.services import Services
+from torchkiln.publish.candidates import push_candidate
+from torchkiln.spec.workspace import Workspace
+from torchkiln.tasks import namespace
+from torchkiln.tasks.chain import goal_of
 
 
 @pytest.fixture
@@ -31,8 +34,9 @@ def passes_over(kiln, own_name, monkeypatch):
         with monkeypatch.context() as patch:
             for name, value in (kiln.env | settings).items():
                 patch.setenv(name, value)
-            run = Run(kiln.root, tasks=tasks or ("build", "push"))
-            return already_published(run, *run.workspace.select(own_name)) is not None
+            [variant] = Workspace(kiln.root).select(own_name)
+            goal = goal_of([(namespace[name], {}) for name in tasks or ("build", "push")])
+            return already_published(Services(kiln.root), goal, variant) is not None
 
     return ask
 

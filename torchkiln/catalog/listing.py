@@ -1,0 +1,80 @@
+"""What a repository offers. An entry is small, so that hundreds of releases fit in memory."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from torchkiln.catalog.package_query import PackageQuery
+from torchkiln.certify.gpu_stack import stack_of_release, versions_of
+from torchkiln.formats.levels import Level
+from torchkiln.publish.history import PastRelease, releases
+from torchkiln.publish.signing import PublicKey
+from torchkiln.publish.tags import Listing, created
+from torchkiln.registry import Store
+
+
+@dataclass(frozen=True)
+class Entry:
+    repository: str
+    variant: str
+    tag: str
+    state: Literal["certified", "held", "revoked", "invalid"]
+    reason: str | None
+    """Why it is not simply certified."""
+    digest: str | None = None
+    aliases: list[str] = field(default_factory=list)
+    created: str | None = None
+    platform: str | None = None
+    level: Level | None = None
+    authenticated: bool = False
+    hardware: list[str] = field(default_factory=list)
+    """Of each of its certificates, the highest level first."""
+    versions: dict[str, str] = field(default_factory=dict)
+    waived: list[str] = field(default_factory=list)
+    packages: dict[str, str] | None = None
+    """Those that were asked for. None, if it has no package list to be trusted."""
+
+
+def entries(
+    store: Store,
+    listing: Listing,
+    variant: str | None = None,
+    key: PublicKey | None = None,
+    queries: Sequence[PackageQuery] = (),
+) -> Iterator[Entry]:
+    """Newest first, and read from the registry only as they are reached."""
+    names = [alias for alias in listing.aliases if variant in (None, alias)]
+    aliases = {name: found.digest for name in names if (found := store.manifest(name))}
+    for release in releases(store, variant, key, listing):
+        yield _entry(release, aliases, queries)
+
+
+def _entry(release: PastRelease, aliases: dict[str, str], queries: Sequence[PackageQuery]) -> Entry:
+    reference, withdrawal = release.reference, release.revoked or release.held
+    entry = Entry(reference.name, release.variant, reference.version, "certified", None)
+    if withdrawal:
+        entry = replace(entry, state=withdrawal.kind, reason=withdrawal.reason)
+    elif release.problem:
+        entry = replace(entry, state="invalid", reason=release.problem.cause)
+    if not (image := release.image):
+        return entry
+    entry = replace(
+        entry,
+        digest=image.manifest.digest,
+        aliases=[name for name, digest in aliases.items() if digest == image.manifest.digest],
+        created=created(image.config)[0].isoformat(),
+        platform=image.config.platform,
+    )
+    if not (verified := release.verified):
+        return entry
+    certificate, packages = verified.certificate, verified.packages
+    found = [query.found_in(packages) for query in queries] if packages else []
+    return replace(
+        entry,
+        level=certificate.level,
+        authenticated=verified.authenticated,
+        hardware=list(dict.fromkeys(str(each.hardware) for each in verified.certificates)),
+        versions=stack_of_release(certificate, image.config) | versions_of(certificate),
+        waived=list(dict.fromkeys(waiver.check for waiver in certificate.waivers)),
+        packages={n: v for each in found for n, v in each.items()} if packages else None,
+    )

@@ -1,0 +1,1 @@
+"""The image checks: what runs the tests in tests/image/, and the fixtures that they get."""

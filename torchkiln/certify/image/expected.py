@@ -1,0 +1,108 @@
+"""What an image ought to be, by its spec, its lock and its base. Checks get it as a fixture."""
+
+from pathlib import Path
+from typing import Any
+
+from torchkiln.build.base_images import Base
+from torchkiln.build.plan import Plan
+from torchkiln.formats.document import Record
+from torchkiln.formats.image import ImageConfig
+from torchkiln.formats.inventory import Inventory
+from torchkiln.formats.lock import packages_after
+from torchkiln.formats.results import Packages, Waiver
+from torchkiln.spec.settings import Settings
+
+_RUNTIME_KEYS = {"user": "User", "workdir": "WorkingDir", "entrypoint": "Entrypoint", "cmd": "Cmd"}
+
+
+class Expected(Record):
+    reference: str
+    """Its name in the engine."""
+    config: ImageConfig
+    """What the engine says of it."""
+    base_reference: str | None = None
+    base_config: ImageConfig | None = None
+    untouched: list[str] = []
+    """The protected packages that the spec does not `replace`."""
+    cuda: str = ""
+    """Its version; empty for an image that has none."""
+    fabrics: dict[str, str] = {}
+    """By pool of the fleet."""
+    home: Path
+
+    image: str | None = None
+    """None, like all below, for an image that torchkiln did not build."""
+    variant: str | None = None
+    locked: dict[str, str] = {}
+    """The versions that `pip` steps installed or relied on."""
+    asked: list[str] = []
+    """The packages that `pip` steps name."""
+    built_from_source: list[str] = []
+    replace: list[str] = []
+    imports: list[str] = []
+    waivers: list[Waiver] = []
+    env: dict[str, str] = {}
+    earlier_envs: list[dict[str, str]] = []
+    """What `env` steps had set before each of them."""
+    runtime: dict[str, Any] = {}
+    """What the spec says of user, working directory, entrypoint, command and labels."""
+
+
+def of_any_image(
+    image: str, config: ImageConfig, base: Base | None, settings: Settings
+) -> Expected:
+    return Expected(
+        reference=image,
+        config=config,
+        base_reference=base.image if base else None,
+        base_config=base.config if base else None,
+        fabrics={name: pool.fabric for name, pool in settings.fleet.items() if pool.fabric},
+        home=settings.home,
+    )
+
+
+def with_spec(expected: Expected, plan: Plan) -> Expected:
+    assert plan.base, "only a locked plan is tested"
+    variant, sections = plan.variant, plan.sections
+    base_env = expected.base_config.env if expected.base_config else {}
+    added = [package for section in sections for package in section.added]
+    locked = {package.name for package in added}.union(*(each.relies_on for each in sections))
+    declared = {key: variant.inherited(name) for name, key in _RUNTIME_KEYS.items()}
+    versions = packages_after(plan.base.packages, sections)
+    spec = {
+        "image": variant.image,
+        "variant": variant.name,
+        "locked": {name: version for name, version in versions.items() if name in locked},
+        "asked": [name for section in sections for name in section.named],
+        "built_from_source": [package.name for package in added if package.build],
+        "untouched": [name for name in plan.base.protected if not variant.may_replace(name)],
+        "replace": [pattern for each in variant.lineage for pattern in each.spec.replace],
+        "imports": variant.imports,
+        "waivers": variant.waivers,
+        "env": plan.declared_env(base_env) | plan.job_env,
+        "earlier_envs": [
+            plan.before(each.step).declared_env(base_env)
+            for each in plan.steps
+            if each.step.variables({})
+        ],
+        "runtime": {k: v for k, v in declared.items() if v is not None}
+        | {"Labels": variant.labels},
+    }
+    return expected.model_copy(update=spec)
+
+
+def packages_of(image: Inventory, base: Inventory | None, plan: Plan | None = None) -> Packages:
+    python = image.versions
+    known = packages_after(plan.base.packages, plan.sections) if plan and plan.base else python
+    return Packages(
+        python=python,
+        base=base.versions if base else {},
+        unlocked={n: v for n, v in python.items() if not same_release(v, known.get(n, ""))},
+        apt_added={n: v for n, v in image.apt.items() if not base or base.apt.get(n) != v},
+        apt=image.apt,
+    )
+
+
+def same_release(one: str, other: str) -> bool:
+    """A build from source may add a local part, such as +1a2b3c, to the version that was locked."""
+    return one.partition("+")[0] == other.partition("+")[0]

@@ -1,0 +1,100 @@
+"""The fixtures that image checks get, beside testinfra's `host`."""
+
+import shlex
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import pytest
+import testinfra
+
+from torchkiln.certify.image.blame import Blame, Reporter
+from torchkiln.certify.image.examined import Examined
+from torchkiln.certify.image.expected import Expected
+from torchkiln.engine import Engine, run_container
+from torchkiln.formats.inventory import Inventory
+from torchkiln.launch.docker.launcher import DockerLauncher
+from torchkiln.launch.job import STRANGER, Job
+from torchkiln.lock.probes import CachedRunner
+from torchkiln.processes import Outcome
+
+
+@pytest.fixture(scope="session")
+def expected(pytestconfig: pytest.Config) -> Expected:
+    file = pytestconfig.getoption("kiln_exchange") / "expected.json"
+    return Expected.model_validate_json(file.read_bytes())
+
+
+@pytest.fixture(scope="session")
+def image(pytestconfig: pytest.Config, expected: Expected) -> Examined:
+    container = pytestconfig.getoption("hosts").removeprefix("docker://")
+
+    def run(command: Sequence[str], user: str) -> Outcome:
+        host = testinfra.get_host(f"docker://{'0@' if user == '0' else ''}{container}")
+        result = host.run(shlex.join(command))
+        printed = b"\n".join(filter(None, [result.stderr_bytes, result.stdout_bytes]))
+        return Outcome(result.rc, printed.decode(errors="replace"))
+
+    return Examined("the image", expected.config, run, expected.untouched)
+
+
+@pytest.fixture(scope="session")
+def base(expected: Expected) -> Examined | None:
+    """Its answers are kept, so each is gathered once per digest."""
+    if not (expected.base_reference and expected.base_config):
+        return None
+    runner = CachedRunner(Engine(), expected.base_reference, expected.base_config, expected.home)
+
+    def run(command: Sequence[str], user: str) -> Outcome:
+        # Ours is the lack of a home to mend, so that must not excuse what fails in the image.
+        return runner.run(["env", "HOME=/tmp", "USERNAME=torchkiln", *command], user)
+
+    return Examined("the base", expected.base_config, run, expected.untouched)
+
+
+@pytest.fixture(scope="session")
+def installed(image: Examined) -> Inventory:
+    """The image's packages, as the unprivileged user sees them."""
+    return image.inventory
+
+
+@pytest.fixture
+def inherited(request: pytest.FixtureRequest) -> Callable[[str], None]:
+    """Call it with a fault that is not the image's own."""
+    return lambda fault: request.node.user_properties.append(("inherited", fault))
+
+
+@pytest.fixture
+def against_base(
+    request: pytest.FixtureRequest,
+    image: Examined,
+    base: Examined | None,
+    inherited: Callable[[str], None],
+    expected: Expected,
+) -> Blame:
+    notes = request.node.user_properties
+    report = Reporter(dict(notes)["check"], expected.waivers, lambda *note: notes.append(note))
+    return Blame(image, base, inherited, report)
+
+
+@pytest.fixture(scope="session")
+def launch(expected: Expected) -> Callable[..., Outcome]:
+    """Run a command in a container of its own. Keywords are those of a Job."""
+
+    def run(launcher: DockerLauncher, *command: str, **changes: Any) -> Outcome:
+        return launcher.run(replace(Job(expected.reference, command, 120), **changes))
+
+    return partial(run, DockerLauncher(Engine()))
+
+
+@pytest.fixture(scope="session")
+def plain_run(expected: Expected) -> Callable[[str], str]:
+    """Why a script fails under a bare `docker run --user`, with nothing mounted."""
+    flags = ["--network=none", f"--user={STRANGER}", "--entrypoint=timeout", expected.reference]
+
+    def run(script: str) -> str:
+        outcome = run_container(Engine(), [*flags, "60", "sh", "-c", script], seconds=120)
+        return "" if outcome.succeeded else outcome.output
+
+    return run

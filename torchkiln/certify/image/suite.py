@@ -1,0 +1,130 @@
+"""The first half of certifying, which needs an engine and no GPU."""
+
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from torchkiln import terminal
+from torchkiln.build.base_images import Base
+from torchkiln.build.plan import Plan
+from torchkiln.build.site import Site, read_secrets
+from torchkiln.certify.causes import explained
+from torchkiln.certify.fleet import FLEET_CHECKS, fleet_checks
+from torchkiln.certify.gpu_stack import read_stack
+from torchkiln.certify.image.expected import Expected, of_any_image, packages_of, with_spec
+from torchkiln.certify.image.runner import run_testinfra
+from torchkiln.certify.image.secrets import check_secrets
+from torchkiln.certify.records import Stopwatch, SuiteRun
+from torchkiln.certify.waivers import apply_waivers, expiry, today
+from torchkiln.credentials import redact
+from torchkiln.errors import BadInput
+from torchkiln.formats.image import ImageConfig
+from torchkiln.formats.inventory import Inventory
+from torchkiln.formats.results import Check, Packages
+from torchkiln.lock.inventory import read_inventory
+from torchkiln.lock.probes import CachedRunner
+from torchkiln.lock.protection import protected_packages
+from torchkiln.spec.variant import Variant
+
+_ON_THE_HOST = ("no-secrets", *FLEET_CHECKS)
+
+
+@dataclass(frozen=True)
+class ImageSuite:
+    site: Site
+    image: str
+    config: ImageConfig
+    base: Base | None
+    plan: Plan | None = None
+    """None for an image that torchkiln did not build."""
+
+    def run(self, only: Sequence[str], logs: Path) -> SuiteRun:
+        variant, stopwatch = self._variant, Stopwatch()
+        logs.mkdir(parents=True, exist_ok=True)
+        with terminal.progress(f"Checking {variant or self.image}") as report:
+            checks = [
+                c
+                for c in self._checks(only, logs, report)
+                if not only or c.name in only or c.status == "failed"
+            ]
+        if unknown := set(only) - {check.name for check in checks}:
+            fix = "Run `invoke test` without --only to see the names."
+            raise BadInput(f"{variant or self.image} has no check {min(unknown)}.", fix)
+        waivers = variant.waivers if variant else []
+        checks = list(map(_redacted, checks))
+        checks = apply_waivers(map(explained, checks), waivers, today())
+        checks += filter(None, [expiry(waivers, today())])
+        return stopwatch.stop("image", checks, partial=bool(only), versions=self._versions)
+
+    @cached_property
+    def inventory(self) -> Inventory:
+        return read_inventory(self.site.engine, self.image, self.config, self.site.settings.home)
+
+    @cached_property
+    def packages(self) -> Packages:
+        return packages_of(self.inventory, self._base_inventory, self.plan)
+
+    @property
+    def _variant(self) -> Variant | None:
+        return self.plan.variant if self.plan else None
+
+    def _checks(
+        self, only: Sequence[str], logs: Path, report: Callable[[str], None]
+    ) -> Iterator[Check]:
+        engine, settings = self.site.engine, self.site.settings
+        inside = [name for name in only if name not in _ON_THE_HOST]
+        if inside or not only:
+            variant, log = self._variant, logs / "image-checks.log"
+            yield from run_testinfra(
+                engine, self._expected(), variant, inside, settings.test_seconds, log, report
+            )
+        if not only or "no-secrets" in only:
+            report("the last check: searching the layers for secrets")
+            yield _timed(self._no_secrets)
+        fleet = fleet_checks(self._versions, settings.fleet)
+        yield from (check for check in fleet if not only or check.name in only)
+
+    def _expected(self) -> Expected:
+        expected = of_any_image(self.image, self.config, self.base, self.site.settings)
+        expected = expected.model_copy(update={"cuda": self._versions.get("cuda", "")})
+        if self.plan:
+            return with_spec(expected, self.plan)
+        installed = self._base_inventory.distributions if self._base_inventory else {}
+        return expected.model_copy(update={"untouched": protected_packages(installed)})
+
+    def _no_secrets(self) -> Check:
+        names = [*self.plan.secrets] if self.plan else []
+        base = self.base
+        if self.plan and (adoption := self.plan.variant.lineage[0].spec.dockerfile):
+            names, base = [*names, *adoption.secrets], None  # its layers are the team's own too
+        at_hand = [name for name in names if os.environ.get(name) or os.environ.get(f"{name}_FILE")]
+        given = {
+            name: value.strip() for name, value in read_secrets(dict.fromkeys(at_hand)).items()
+        }
+        home = self.site.settings.home
+        waivers = self._variant.waivers if self._variant else []
+        return check_secrets(self.site.engine, self.image, self.config, base, given, home, waivers)
+
+    @cached_property
+    def _versions(self) -> dict[str, str]:
+        prober = CachedRunner(self.site.engine, self.image, self.config, self.site.settings.home)
+        base = self._base_inventory
+        return read_stack(prober, self.inventory, bool(base and base.torch_has_gpu_support))
+
+    @cached_property
+    def _base_inventory(self) -> Inventory | None:
+        base, home = self.base, self.site.settings.home
+        return read_inventory(self.site.engine, base.image, base.config, home) if base else None
+
+
+def _redacted(check: Check) -> Check:
+    culprits = check.culprits and list(map(redact, check.culprits))
+    return check.model_copy(update={"message": redact(check.message), "culprits": culprits})
+
+
+def _timed(check: Callable[[], Check]) -> Check:
+    started = time.monotonic()
+    return check().model_copy(update={"seconds": round(time.monotonic() - started, 2)})

@@ -1,0 +1,119 @@
+"""Complete types on both sides of `Results`, whose stored form leaves much optional.
+
+A `SuiteRun` is what ran. `TestedImage.results` binds it to an image, once. `ImageChecks` reads
+the results that other runners rely on.
+"""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from typing import Self
+
+from torchkiln.formats.document import Record
+from torchkiln.formats.results import Check, Hardware, Packages, Results, SpecFacts, Suite, Waiver
+
+
+class SuiteRun(Record):
+    suite: Suite
+    started: str
+    seconds: float
+    checks: list[Check]
+    partial: bool = False
+    hardware: Hardware | None = None
+    versions: dict[str, str] = {}
+
+    @classmethod
+    def of(cls, results: Results) -> Self:
+        """Of what an image printed. It has no say in which image was tested."""
+        return cls(**{name: getattr(results, name) for name in cls.model_fields})
+
+    @property
+    def failures(self) -> list[Check]:
+        return [check for check in self.checks if check.status == "failed"]
+
+
+@dataclass(frozen=True)
+class Stopwatch:
+    """For the suites that the host times itself."""
+
+    started: datetime = field(default_factory=lambda: datetime.now(UTC))
+    clock: float = field(default_factory=time.monotonic)
+
+    def stop(
+        self,
+        suite: Suite,
+        checks: list[Check],
+        *,
+        partial: bool = False,
+        versions: dict[str, str] | None = None,
+    ) -> SuiteRun:
+        return SuiteRun(
+            suite=suite,
+            started=f"{self.started:%Y-%m-%dT%H:%M:%SZ}",
+            seconds=round(time.monotonic() - self.clock, 2),
+            checks=checks,
+            partial=partial,
+            versions=versions or {},
+        )
+
+
+@dataclass(frozen=True)
+class TestedImage:
+    content_id: str
+    image: str | None = None
+    """None, like `variant`, for an image that torchkiln did not build."""
+    variant: str | None = None
+    reference: str | None = None
+
+    def results(
+        self,
+        run: SuiteRun,
+        *,
+        conditions: str | None = None,
+        launcher: str | None = None,
+        spec: SpecFacts | None = None,
+        packages: Packages | None = None,
+        waivers: Sequence[Waiver] = (),
+    ) -> Results:
+        return Results(
+            **dict(run),
+            **vars(self),
+            foreign=self.image is None,
+            conditions=conditions,
+            launcher=launcher,
+            origin=spec,
+            packages=packages,
+            waivers=list(waivers),
+        )
+
+
+@dataclass(frozen=True)
+class ImageChecks:
+    """The results of the image checks of an image that torchkiln built."""
+
+    results: Results
+    image: str
+    variant: str
+    content_id: str
+    spec: SpecFacts
+
+    @classmethod
+    def latest(cls, all_results: Sequence[Results]) -> Self | None:
+        """Of the full runs."""
+        found = [
+            cls(each, each.image, each.variant, each.content_id, each.origin)
+            for each in all_results
+            if each.suite == "image" and not each.partial
+            if each.image and each.variant and each.content_id and each.origin
+        ]
+        return max(reversed(found), key=lambda each: each.results.started, default=None)
+
+    @property
+    def name(self) -> str:
+        return f"{self.image}:{self.variant}"
+
+    def uploaded_as(self, reference: str, bare_base: str | None) -> Self:
+        spec = self.spec.model_copy(update={"bare_base": bare_base})
+        results = self.results.model_copy(update={"reference": reference, "origin": spec})
+        return replace(self, results=results, spec=spec)

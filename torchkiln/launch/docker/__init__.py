@@ -1,0 +1,1 @@
+"""Runs jobs on a Docker engine."""

@@ -1,0 +1,12 @@
+"""The `docker` section of torchkiln.yaml."""
+
+from typing import Annotated
+
+from torchkiln.launch.site import Name, SiteSettings
+from torchkiln.parsing.values import Command, Text, matching
+
+
+class DockerSite(SiteSettings):
+    network: Name | None = None
+    shm_size: Annotated[Text, matching(r"\d+[kmgKMG]?", "a size", "Write it as in 16g.")] = "16g"
+    flags: Command = []

@@ -1,0 +1,82 @@
+"""Follows a pod's log from its start, because the log goes when the pod does."""
+
+import re
+import subprocess
+import threading
+from collections import Counter
+from contextlib import nullcontext
+from pathlib import Path
+
+from torchkiln.credentials import redact
+from torchkiln.launch.job import OnLine
+from torchkiln.launch.kubernetes.kubectl import Kubectl
+from torchkiln.launch.kubernetes.manifests import CONTAINER
+
+_STAMPED = re.compile(rb"(\d{4}-\d\d-\d\dT\S+) (.*)", re.S)
+
+
+class PodLog:
+    """Connections to a log break. The timestamps let a new one go on where the last stopped."""
+
+    def __init__(self, kubectl: Kubectl, pod: str, log: Path | None, on_line: OnLine):
+        self._command = [*kubectl.command, "logs", pod, f"--container={CONTAINER}"]
+        self._log, self._on_line = log, on_line
+        self._lines: dict[tuple[bytes, int], str] = {}
+        self._process: subprocess.Popen[bytes] | None = None
+        self._reader: threading.Thread | None = None
+        self._unfinished = ""
+        if log:
+            log.write_text("")
+
+    @property
+    def text(self) -> str:
+        return "".join(self._lines.values()) + self._unfinished
+
+    @property
+    def is_following(self) -> bool:
+        return self._reader is not None and self._reader.is_alive()
+
+    def follow(self) -> None:
+        if self.is_following:
+            return
+        since = [f"--since-time={next(reversed(self._lines))[0].decode()}"] if self._lines else []
+        self._process = subprocess.Popen(
+            [*self._command, "--follow", "--timestamps", *since],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            process_group=0,
+        )
+        self._reader = threading.Thread(target=self._read, args=[self._process], daemon=True)
+        self._reader.start()
+
+    def wait(self, seconds: float) -> None:
+        if self._reader:
+            self._reader.join(max(seconds, 0))
+
+    def close(self) -> None:
+        if self._process:
+            self._process.kill()
+        self.wait(5)
+        if self._unfinished:
+            self._pass_on(self._unfinished)
+
+    def _read(self, process: "subprocess.Popen[bytes]") -> None:
+        seen: Counter[bytes] = Counter()
+        with process:
+            for raw in process.stdout or ():
+                if not (stamped := _STAMPED.match(raw)):
+                    continue
+                seen[stamped[1]] += 1
+                key, line = (stamped[1], seen[stamped[1]]), stamped[2].decode(errors="replace")
+                if key not in self._lines:
+                    self._unfinished = "" if line.endswith("\n") else line  # the last, or cut short
+                    if not self._unfinished:
+                        self._lines[key] = line
+                        self._pass_on(line)
+
+    def _pass_on(self, line: str) -> None:
+        with self._log.open("a") if self._log else nullcontext() as file:
+            if file:
+                file.write(redact(line))
+        self._on_line(line.rstrip())

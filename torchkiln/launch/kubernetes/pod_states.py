@@ -1,0 +1,100 @@
+"""What a Job and its pods say of how far it has come."""
+
+from collections.abc import Mapping
+
+from torchkiln.launch.ending import TIME_IS_UP, Ending
+from torchkiln.launch.kubernetes.manifests import CONTAINER, Object
+from torchkiln.launch.watching import Running, State, Waiting
+
+_PULL_FIX = (
+    "Check that the nodes reach the registry, and name its login in kubernetes.pull_secrets."
+)
+_PLACE_FIX = (
+    "Ask for fewer nodes or GPUs, check kubernetes.node_selector and kubernetes.tolerations, "
+    "or let it wait longer with kubernetes.start_seconds."
+)
+_NEVER_PULLED = ("ErrImageNeverPull", "InvalidImageName")
+# The kubelet retries a pull by itself, and a back-off follows even a passing fault.
+_PULL_FAILED = ("ErrImagePull", "ImagePullBackOff", *_NEVER_PULLED)
+_FOR_GOOD = ("not found", "manifest unknown", "denied", "unauthorized", "forbidden", "no such host")
+
+
+def state_of(batch: Object, pods: Mapping[int, Object]) -> State:
+    """`pods` has each node's pod as it was last seen, though it may since have been deleted."""
+    conditions = _conditions(batch)
+    failure = conditions.get("FailureTarget") or conditions.get("Failed")
+    if "Complete" in conditions:
+        return Ending()
+    if failure and failure.get("reason") == "DeadlineExceeded":
+        return TIME_IS_UP
+    if failure:
+        return _blame(pods) or Ending(1, remark=f"The Job failed: {failure.get('message')}.")
+    if batch["spec"].get("suspend"):
+        return Waiting("the Job is suspended, as while a queue has not admitted it")
+    waits = [_wait(node, pods.get(node)) for node in range(batch["spec"]["completions"])]
+    return max(filter(None, waits), key=lambda wait: wait.hopeless, default=Running())
+
+
+def has_started(pod: Object) -> bool:
+    return bool({"running", "terminated"} & _container_state(pod).keys())
+
+
+def has_ended(pod: Object) -> bool:
+    return "terminated" in _container_state(pod) or _phase(pod) in ("Failed", "Succeeded")
+
+
+def _wait(node: int, pod: Object | None) -> Waiting | None:
+    if pod is None:
+        return Waiting(f"node {node} has no pod", "Check the namespace's quota and its policies.")
+    if has_started(pod) or has_ended(pod):
+        return None
+    if (scheduling := _conditions(pod, "False").get("PodScheduled")) is not None:
+        return Waiting(f"node {node} has no place: {scheduling.get('message')}", _PLACE_FIX)
+    waiting = _container_state(pod).get("waiting", {})
+    reason, message = waiting.get("reason", "Pending"), waiting.get("message", "")
+    if reason in _PULL_FAILED:
+        final = reason in _NEVER_PULLED or any(each in message.lower() for each in _FOR_GOOD)
+        return Waiting(f"node {node} cannot pull the image: {message or reason}", _PULL_FIX, final)
+    text = f"node {node} is {reason}{f': {message}' if message else ''}"
+    return Waiting(text, "Check its mounts and kubernetes.pod_patch, or raise start_seconds.")
+
+
+def _blame(pods: Mapping[int, Object]) -> Ending | None:
+    """The controller deletes the other pods after a failure, so the first to go is to blame."""
+    suspects = []
+    for node, pod in pods.items():
+        ended, status = _container_state(pod).get("terminated", {}), pod.get("status", {})
+        disruption = _conditions(pod).get("DisruptionTarget", {})
+        deleted = pod["metadata"].get("deletionTimestamp")
+        if remark := disruption.get("message") or status.get("message"):
+            remark = f"Kubernetes says: {remark}"
+        elif ended.get("reason") == "OOMKilled":
+            remark = "It ran out of memory. Raise the limit in kubernetes.resources, or use less."
+        elif ended.get("reason") == "StartError":
+            remark = ended.get("message")
+        elif deleted is not None and ended.get("exitCode") != 0:
+            remark = "Its pod was deleted."
+        if ended.get("exitCode"):
+            ending = Ending(ended["exitCode"], node, remark or "")
+        elif remark:
+            ending = Ending(1, remark=f"Node {node} was lost. {remark}")
+        else:
+            continue
+        swept_away = deleted is not None and not disruption
+        order = (swept_away, deleted or "", ended.get("finishedAt") or "")
+        suspects.append((order, -node, ending))  # node 0 waits for others, so in a tie it is not
+    return min(suspects)[2] if suspects else None
+
+
+def _container_state(pod: Object) -> Object:
+    statuses = pod.get("status", {}).get("containerStatuses", [])
+    return next((each.get("state", {}) for each in statuses if each["name"] == CONTAINER), {})
+
+
+def _phase(pod: Object) -> str:
+    return str(pod.get("status", {}).get("phase"))
+
+
+def _conditions(resource: Object, status: str = "True") -> dict[str, Object]:
+    conditions = resource.get("status", {}).get("conditions") or []
+    return {each["type"]: each for each in conditions if each["status"] == status}

@@ -1,0 +1,74 @@
+"""The `kubernetes` section of torchkiln.yaml."""
+
+import json
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, PositiveInt
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
+
+from torchkiln.launch.site import Name, SiteSettings
+from torchkiln.parsing.validation import Strict, problem
+from torchkiln.parsing.values import Text, Words, matching
+
+
+def _patch(value: Any) -> Any:
+    """It is text, since elsewhere in the file `1` and `"1"` are the same, and here they differ."""
+    fix = "Write `pod_patch: |`, and below it the pod's `metadata:` or `spec:`."
+    if not isinstance(value, str):
+        raise problem("`pod_patch` is not a block of text", fix)
+    try:
+        patch = _load(value)
+    except YAMLError as error:
+        raise problem(f"`pod_patch` is not YAML: {str(error).splitlines()[0]}", fix) from None
+    if not isinstance(patch, dict) or patch.keys() - {"metadata", "spec"}:
+        raise problem("`pod_patch` is not part of a pod", fix)
+    return value
+
+
+def _load(text: str) -> Any:
+    yaml = YAML(typ="safe", pure=True)
+    # A date stays text, as it does for kubectl.
+    return json.loads(json.dumps(yaml.load(text), default=str))
+
+
+class Toleration(Strict):
+    key: Text | None = None
+    operator: Literal["Equal", "Exists"] | None = None
+    value: Text | None = None
+    effect: Literal["NoSchedule", "PreferNoSchedule", "NoExecute"] | None = None
+    tolerationSeconds: int | None = None
+
+
+class Resources(Strict):
+    requests: dict[Name, Name] = {}
+    limits: dict[Name, Name] = {}
+
+
+class KubernetesSite(SiteSettings):
+    context: Name | None = None
+    namespace: Name | None = None
+    service_account: Name | None = None
+    pull_secrets: Words = []
+    labels: dict[Name, Text] = {}
+    node_selector: dict[Name, Text] = {}
+    tolerations: list[Toleration] = []
+    resources: Resources = Resources()
+    gpu_resource: Name = "nvidia.com/gpu"
+    shm_size: Annotated[Text, matching(r"\d+[MGT]i?", "a size", "Write it as in 16Gi.")] = "16Gi"
+    ipc_lock: bool = True
+    pod_patch: Annotated[Text, BeforeValidator(_patch)] | None = None
+    start_seconds: PositiveInt | None = None
+
+    def pod_patches(self, container: str) -> list[dict[str, Any]]:
+        """The settings that are fields of a pod, and then the site's own patch."""
+        resources = self.resources.model_dump(exclude_defaults=True)
+        spec = {
+            "serviceAccountName": self.service_account,
+            "imagePullSecrets": [{"name": name} for name in self.pull_secrets],
+            "nodeSelector": self.node_selector,
+            "tolerations": [each.model_dump(exclude_none=True) for each in self.tolerations],
+            "containers": resources and [{"name": container, "resources": resources}],
+        }
+        own = [_load(self.pod_patch)] if self.pod_patch else []
+        return [{"spec": {key: value for key, value in spec.items() if value}}, *own]

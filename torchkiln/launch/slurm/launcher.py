@@ -1,0 +1,147 @@
+"""Runs a job on a Slurm cluster, from a folder that its nodes share."""
+
+import os
+import re
+import shlex
+import shutil
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+from torchkiln import files, processes, terminal
+from torchkiln.credentials import redact
+from torchkiln.errors import BadInput, Failed, Unavailable, tail
+from torchkiln.interruption import uninterrupted
+from torchkiln.launch.ending import Ending, conclude, log_of
+from torchkiln.launch.job import Job, JobOutcome, OnLine, ignore
+from torchkiln.launch.launcher import Launcher
+from torchkiln.launch.site import Host, absolute
+from torchkiln.launch.slurm.logs import SlurmLogs
+from torchkiln.launch.slurm.sbatch import SlurmSetup
+from torchkiln.launch.slurm.settings import SlurmSite
+from torchkiln.launch.slurm.states import state_of
+from torchkiln.launch.watching import State, watch
+from torchkiln.paths import Home
+from torchkiln.reference import may_speak_http
+
+_ANSWER_SECONDS = 90
+_UNANSWERED = re.compile("timed out|Zero Bytes")
+_UNREACHABLE = re.compile(
+    "Unable to contact|configuration source|configuration file|[Mm]unge|"
+    "authentication error|Connection refused"
+)
+# These would beat the script's own #SBATCH lines.
+_OVERRIDES = ("ARRAY_INX", "ERROR", "JOB_NAME", "OUTPUT", "REQUEUE", "TIMELIMIT", "WAIT")
+
+
+@dataclass(frozen=True)
+class SlurmLauncher(Launcher):
+    name = "slurm"
+    settings_model = SlurmSite
+
+    folder: Path
+    setup: SlurmSetup = field(default_factory=SlurmSetup)
+    start_seconds: int | None = None
+
+    @classmethod
+    def from_settings(cls, settings: SlurmSite, host: Host) -> Self:
+        setup = SlurmSetup(
+            runtime=settings.runtime,
+            options=settings.sbatch_options,
+            runtime_flags=settings.runtime_flags,
+            gpu_type=settings.gpu_type,
+            setup=settings.setup,
+            image_cache=absolute(settings.image_cache, host.root) if settings.image_cache else None,
+            scratch=settings.scratch,
+            speaks_plain_http=lambda name: may_speak_http(name, host.insecure_registries),
+            additions=settings.additions(host.root),
+        )
+        usual = Home(host.home).of_launcher(cls.name)
+        folder = absolute(settings.folder, host.root) if settings.folder else usual
+        return cls(folder, setup, settings.start_seconds)
+
+    def validate(self, *, user: str | None, detach: bool) -> None:
+        if user:
+            raise BadInput("Slurm runs a job as whoever submits it.", "Leave --user out.")
+
+    def describe(self, job: Job) -> str:
+        return self.setup.script(job, job.new_name())
+
+    def submit(self, job: Job) -> tuple[str, str]:
+        name = job.new_name()
+        try:
+            number = self._submit(job, name)
+        except BaseException:
+            self._withdraw(name)
+            raise
+        first_log = shlex.quote(str(SlurmLogs(self.folder / name).of_node(0)))
+        return number, f"Follow it with `tail -F {first_log}`; `scancel {number}` ends it."
+
+    def run(self, job: Job, *, log: Path | None = None, on_line: OnLine = ignore) -> JobOutcome:
+        name = job.new_name()
+        logs = SlurmLogs(self.folder / name, on_line)
+        # If we are killed while it waits, Slurm drops it once it could no longer end in time.
+        deadline = (self.start_seconds or job.seconds) + job.seconds + 300
+
+        def poll() -> State:
+            logs.follow()
+            shown = _slurm("scontrol", "--oneliner", "show", "job", number)
+            if "Invalid job id" in shown.output:
+                return Ending(1, remark=f"Slurm no longer knows the job {number}.")
+            if not shown.succeeded:
+                raise _unreachable(shown)
+            return state_of(shown.output)
+
+        try:
+            number = self._submit(job, name, f"--deadline=now+{deadline}")
+            ending = watch(poll, job, self.start_seconds)
+            logs.follow(to_the_end=True)
+            return conclude(job, logs.explain(ending, job), logs.outputs(job))
+        finally:
+            try:
+                for node, output in logs.outputs(job).items():
+                    if path := log_of(node, log):
+                        files.write_atomically(path, redact(output))
+            finally:
+                self._withdraw(name)
+
+    def _submit(self, job: Job, name: str, *options: str) -> str:
+        script = self.setup.script(job, name)
+        if not shutil.which("sbatch"):
+            fix = "Run this on a login node of the cluster. `launch --dry-run` prints the script."
+            raise Unavailable("`sbatch` is not installed.", fix)
+        (folder := self.folder / name).mkdir(parents=True)
+        (path := folder / "job.sbatch").touch(0o600)  # its variables may be secrets
+        path.write_text(script)
+        submitted = _slurm("sbatch", "--parsable", *options, path.name, cwd=folder)
+        if submitted.succeeded and (number := re.search(r"^(\d+)(;.*)?$", submitted.output, re.M)):
+            return number[1]
+        if submitted.timed_out or _UNANSWERED.search(submitted.output):  # it may have arrived
+            raise _unreachable(submitted)
+        files.remove(folder)
+        if _UNREACHABLE.search(submitted.output):
+            raise _unreachable(submitted)
+        raise Failed(
+            "Slurm refused the job.",
+            "Compare the nodes, GPUs and time with `sinfo`, and check the settings under `slurm`.",
+            detail=tail(submitted.output, 5),
+        )
+
+    def _withdraw(self, name: str) -> None:
+        """By name, because an interrupted sbatch may have submitted it without telling us."""
+        if (folder := self.folder / name).exists():
+            with uninterrupted():
+                if _slurm("scancel", f"--user={os.getuid()}", f"--name={name}").succeeded:
+                    shutil.rmtree(folder, ignore_errors=True)
+                else:
+                    terminal.warn(f"Slurm may still hold the job. Run `scancel --name={name}`.")
+
+
+def _slurm(*command: str, cwd: Path | None = None) -> processes.Outcome:
+    env = {f"SBATCH_{name}": None for name in _OVERRIDES}
+    return processes.run(command, seconds=_ANSWER_SECONDS, env=env, cwd=cwd)
+
+
+def _unreachable(outcome: processes.Outcome) -> Unavailable:
+    fix = "See what `scontrol ping` says, and that SLURM_CONF names the cluster's configuration."
+    return Unavailable("Slurm's controller does not answer.", fix, detail=tail(outcome.output, 4))

@@ -1,0 +1,1 @@
+"""Reads what users write, and says where and why it is wrong."""

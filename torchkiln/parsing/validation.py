@@ -1,0 +1,80 @@
+"""Validates data against a model, and words what is wrong for the person who typed it."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic_core import PydanticCustomError
+
+from torchkiln.errors import BadInput
+from torchkiln.parsing.location import Location
+
+_EXPECTED = {
+    "string_type": "text; put quotes around it if it has `: ` or brackets in it",
+    "list_type": "a list",
+    "dict_type": "`key: value` pairs",
+    "model_type": "`key: value` pairs",
+    "bool_parsing": "true or false",
+    "int_parsing": "a whole number",
+}
+
+
+class Null(str):
+    """An unquoted `null` or `~`: absence after one of our keys, and text as a variable's value."""
+
+
+class Strict(BaseModel):
+    """A mapping in a user's file: an unknown key is an error, and an empty one is absent."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_keys(cls, data: Any) -> Any:
+        if data is None or isinstance(data, Null):
+            return {}
+        if not isinstance(data, dict):
+            return data
+        known = [field.alias or name for name, field in cls.model_fields.items()]
+        for key in data:
+            if key not in known:
+                raise problem(f"`{key}` is not a key here", suggest(key, known), key=key)
+        return {key: value for key, value in data.items() if not isinstance(value, Null | None)}
+
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def problem(cause: str, fix: str, *, key: str | None = None) -> PydanticCustomError:
+    """What a validator raises. `key` points below the value that is being validated."""
+    return PydanticCustomError("problem", "invalid", {"cause": cause, "fix": fix, "key": key})
+
+
+def suggest(typed: str, known: Iterable[str]) -> str:
+    choices = list(known)
+    if close := get_close_matches(typed.lower(), choices, n=1):
+        return f"Did you mean `{close[0]}`?"
+    return f"Choose from: {', '.join(choices)}." if choices else "There are none to choose from."
+
+
+def validate(model: type[Model], data: object, where: Location) -> Model:
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        first = error.errors()[0]
+    # pydantic puts the chosen member of a union into the path; ours are named in <brackets>.
+    keys = [key for key in first["loc"] if not str(key).startswith(("<", "["))]
+    name = next((key for key in reversed(keys) if isinstance(key, str)), "the file")
+    context = first.get("ctx", {})
+    if first["type"] == "problem":
+        keys += [context["key"]] if context["key"] else []
+        cause, fix = f"{context['cause']}.", context["fix"]
+    elif first["type"] == "missing":
+        cause, fix = f"`{name}` is missing or empty.", "Give it a value."
+    elif first["type"] == "literal_error":
+        cause, fix = f"`{name}` cannot be {first['input']!r}.", f"Use {context['expected']}."
+    else:
+        cause = f"`{name}` cannot be {repr(first['input'])[:120]}."
+        fix = f"Write {_EXPECTED[first['type']]}." if first["type"] in _EXPECTED else first["msg"]
+    raise BadInput(cause, fix, where=where.at(*keys))

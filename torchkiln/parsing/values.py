@@ -1,0 +1,116 @@
+"""The kinds of value in a spec, each accepting the ways in which people write it."""
+
+import re
+import shlex
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, WithJsonSchema
+
+from torchkiln.parsing.validation import problem
+from torchkiln.reference import PATH_COMPONENT, Reference
+
+MOST_TEXT_BYTES = 16_000  # escaped, it must fit a Dockerfile's line of 64 KB
+IMAGE_NAME = rf"(?=.{{1,100}}$){PATH_COMPONENT}"
+_SCALAR = {"type": ["string", "number", "boolean"]}
+SCALAR_OR_LIST = WithJsonSchema({"anyOf": [_SCALAR, {"type": "array", "items": _SCALAR}]})
+
+
+def _text(value: str) -> str:
+    if re.search("[\0\ud800-\udfff]", value):
+        raise problem("This text has a NUL or half of a surrogate pair in it", "Remove it.")
+    if len(value.encode()) > MOST_TEXT_BYTES:
+        fix = "Move it to a file, and `copy` that."
+        raise problem(f"This text is longer than the limit of {MOST_TEXT_BYTES:,} bytes", fix)
+    return value
+
+
+def matching(pattern: str, what: str, fix: str) -> AfterValidator:
+    def check(value: str) -> str:
+        if not re.fullmatch(pattern, value):
+            raise problem(f"{value[:200]!r} is not {what}", fix)
+        return value
+
+    return AfterValidator(check)
+
+
+def split_words(value: Any) -> Any:
+    items = [value] if isinstance(value, str) else value
+    if isinstance(items, list) and all(isinstance(item, str) for item in items):
+        return [word for item in items for word in item.replace(",", " ").split()]
+    return value
+
+
+def _one_or_many(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _command(value: Any) -> Any:
+    try:
+        return shlex.split(value) if isinstance(value, str) else value
+    except ValueError as error:
+        raise problem(f"This command cannot be split: {error}", "Write it as a list.") from None
+
+
+def _reference(value: str) -> str:
+    try:
+        Reference.parse(value)
+    except ValueError as error:
+        fix = "Write `cpu`, `cuda`, or a reference such as nvcr.io/nvidia/pytorch:25.06-py3."
+        raise problem(str(error), fix) from None
+    return value
+
+
+def _platform(value: str) -> str:
+    names = {"amd64": "amd64", "x86_64": "amd64", "arm64": "arm64", "aarch64": "arm64"}
+    if architecture := names.get(value.removeprefix("linux/").removesuffix("/v8")):
+        return f"linux/{architecture}"
+    raise problem(f"{value!r} is not a supported platform", "Use linux/amd64 or linux/arm64.")
+
+
+def _absolute(value: str) -> str:
+    if not (value.startswith("/") and value.isprintable()):
+        raise problem(f"{value!r} is not an absolute path", "Start it with /, on one line.")
+    return value
+
+
+WORDS = BeforeValidator(split_words)
+ONE_OR_MANY = BeforeValidator(_one_or_many)
+
+Text = Annotated[str, AfterValidator(_text), WithJsonSchema(_SCALAR)]
+TextOrEmpty = Annotated[
+    Text,
+    BeforeValidator(lambda value: "" if value is None else value),
+    WithJsonSchema({"type": [*_SCALAR["type"], "null"]}),
+]
+Texts = Annotated[list[Text], ONE_OR_MANY, SCALAR_OR_LIST]
+Words = Annotated[list[Text], WORDS, SCALAR_OR_LIST]
+Command = Annotated[list[Text], BeforeValidator(_command), SCALAR_OR_LIST]
+ImageReference = Annotated[str, AfterValidator(_reference)]
+Platform = Annotated[str, AfterValidator(_platform)]
+PathInImage = Annotated[Text, AfterValidator(_absolute)]
+VariableName = Annotated[
+    str,
+    matching(r"[A-Za-z_][A-Za-z0-9_]{0,255}", "a variable's name", "Use letters, digits and _."),
+]
+Variables = dict[VariableName, TextOrEmpty]
+VariantName = Annotated[
+    str,
+    matching(
+        r"(?!(?:cert|candidate|revoked|held|inputs)-)[A-Za-z0-9][A-Za-z0-9_.-]{0,63}",
+        "a name that a variant can have, since it becomes a tag",
+        "Use up to 64 letters, digits and . _ -, and do not start with a symbol or with "
+        "cert-, candidate-, revoked-, held- or inputs-.",
+    ),
+]
+WebAddress = Annotated[
+    Text, matching(r"https?://[!-~]+", "a web address", "Start it with https://; use no spaces.")
+]
+Mode = Annotated[Text, matching("0?[0-7]{3}", "a file mode", "Write it in octal, as in 755.")]
+AptMirror = Annotated[
+    WebAddress,
+    matching(
+        r"[^@]*",
+        "an address without credentials, which would stay in the image's history",
+        "For a mirror that needs a login, use a `run` step with `secrets`.",
+    ),
+]

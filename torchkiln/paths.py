@@ -1,0 +1,58 @@
+"""The names under a workspace's build/ and under `home`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+LOCK_SUFFIX = ".lock.json"
+
+
+class _Name:
+    """An entry of the folder that its owner stands for."""
+
+    def __init__(self, name: str):
+        self._name = name
+
+    def __get__(self, owner: "Home | Output", kind: type) -> Path:
+        return owner.folder / self._name
+
+
+@dataclass(frozen=True)
+class Home:
+    """What all workspaces of a machine share."""
+
+    folder: Path
+
+    store = _Name("store")
+    uv_cache = _Name("uv")
+    answers = _Name("inventories")
+    ledger = _Name("ledger")
+    file_locks = _Name("locks")
+    engine = _Name("engine")
+    registry = _Name("registry")
+
+    def base_context(self, name: str) -> Path:
+        return self.folder / f"{name}-base"
+
+    def of_launcher(self, name: str) -> Path:
+        return self.folder / name
+
+
+@dataclass(frozen=True)
+class Output:
+    """What is made for one variant, in build/IMAGE/VARIANT."""
+
+    folder: Path
+
+    dockerfile = _Name("Dockerfile")
+    adopted = _Name("adopted")
+    sources = _Name("sources")
+    packages = _Name("packages.json")
+    results = _Name("results")
+    candidate = _Name("candidate.txt")
+    receipt = _Name("published.json")
+    report = _Name("report.html")
+    file_lock = _Name(".lock")
+
+
+def build_folder(workspace: Path) -> Path:
+    return workspace / "build"

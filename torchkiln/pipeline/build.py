@@ -1,0 +1,81 @@
+"""Renders and builds the selected variants."""
+
+from pathlib import Path
+
+from torchkiln import terminal
+from torchkiln.build.base_images import provide_base
+from torchkiln.build.builder import Builder
+from torchkiln.build.dockerfile import render
+from torchkiln.build.inputs import image_tag, inputs_hash
+from torchkiln.build.plan import Plan
+from torchkiln.certify.built import BuiltImage
+from torchkiln.certify.certifier import Certifier
+from torchkiln.errors import Failed
+from torchkiln.files import write_atomically
+from torchkiln.formats.image import ImageConfig
+from torchkiln.pipeline.layer_cache import cache_sources, fetch_base
+from torchkiln.pipeline.lock import Locker, ensure_locks
+from torchkiln.pipeline.options import Goal
+from torchkiln.pipeline.published import already_published
+from torchkiln.pipeline.run import Run
+from torchkiln.pipeline.services import Services
+from torchkiln.pipeline.stored_locks import current_locks, note_needs, plan_of
+from torchkiln.spec.variant import Variant
+
+
+def render_all(run: Run) -> dict[Variant, Path]:
+    """It renews no lock. With --locked, one that is not current is an error."""
+
+    def write(variant: Variant) -> Path:
+        if run.options.locked:
+            ensure_locks(_locker(run), variant)
+        plan = plan_of(variant, current_locks(run.services, variant))
+        return _write_dockerfile(run.services, plan)
+
+    return run.each(run.named_or_all(), write)
+
+
+def build_all(run: Run, force: bool) -> None:
+    locker = _locker(run)
+    run.each(run.certifiable(), lambda each: _build(locker, run.goal, each, force), parallel=True)
+
+
+def _locker(run: Run) -> Locker:
+    return Locker(run.services, fetch_base, run.options.locked)
+
+
+def _build(locker: Locker, goal: Goal, variant: Variant, force: bool) -> None:
+    services, site = locker.services, locker.services.site
+    plan = plan_of(variant, ensure_locks(locker, variant))
+    tag = image_tag(variant, inputs := inputs_hash(plan))
+    if not force and (config := site.engine.config(tag)):
+        _write_dockerfile(services, plan)
+        terminal.say(f"{variant} is up to date")
+    elif not force and already_published(services, goal, variant):
+        return
+    else:
+        config = _build_anew(services, plan, tag, inputs, force)
+    note_needs(services, plan, tag)
+    site.engine.tag(tag, f"torchkiln/{variant}")
+    packages = Certifier(site, BuiltImage(plan, tag, config)).packages
+    write_atomically(variant.output.packages, packages.dump())
+
+
+def _build_anew(services: Services, plan: Plan, tag: str, inputs: str, force: bool) -> ImageConfig:
+    site, variant = services.site, plan.variant
+    assert plan.base, "only a locked plan is built"
+    fetch_base(services, variant, plan.base)
+    provide_base(site, variant, plan.base)
+    sources = [] if force else cache_sources(services, variant)
+    with terminal.progress(f"Building {variant}") as report:
+        builder = Builder(site, report, use_cache=not force, cache_from=sources)
+        builder.build_image(plan, tag, inputs)
+    if not (config := site.engine.config(tag)):
+        raise Failed(f"The build left no image {tag} in the engine.", "See `docker buildx ls`.")
+    return config
+
+
+def _write_dockerfile(services: Services, plan: Plan) -> Path:
+    file = plan.variant.output.dockerfile
+    write_atomically(file, render(plan, services.settings).text)
+    return file

@@ -1,0 +1,30 @@
+"""Finds the image that a variant's present inputs were built into."""
+
+from torchkiln.build.inputs import image_tag, inputs_hash
+from torchkiln.certify.built import BuiltImage
+from torchkiln.errors import Failed
+from torchkiln.pipeline.services import Services
+from torchkiln.pipeline.stored_locks import locked_plan
+from torchkiln.spec.variant import Variant
+
+
+def find_built(services: Services, variant: Variant) -> BuiltImage | None:
+    """The image of the variant's present inputs, if the engine has it."""
+    if not (plan := locked_plan(services, variant)):
+        return None
+    tag = image_tag(variant, inputs_hash(plan))
+    config = services.site.engine.config(tag)
+    return BuiltImage(plan, tag, config) if config else None
+
+
+def require_built(services: Services, variant: Variant, since: str) -> BuiltImage:
+    if built := find_built(services, variant):
+        return built
+    state = f"has changed since its {since}" if was_built(variant) else "is not built"
+    hint = " Give every run the same --build-arg." if variant.args else ""
+    raise Failed(f"{variant} {state}.", f"Run `invoke build test --image {variant}`.{hint}")
+
+
+def was_built(variant: Variant) -> bool:
+    """In this workspace, from whatever inputs."""
+    return variant.output.packages.exists()

@@ -1,0 +1,45 @@
+"""Finds what an argument of `diff` stands for: a lock file, a variant or a published tag."""
+
+from pathlib import Path
+
+from torchkiln.catalog.diff import Snapshot
+from torchkiln.certify.gpu_stack import read_stack, stack_of_lock
+from torchkiln.engine import Engine
+from torchkiln.errors import BadInput
+from torchkiln.formats.lock import Lock
+from torchkiln.lock.inventory import read_inventory
+from torchkiln.lock.probes import CachedRunner
+from torchkiln.pipeline.built import find_built
+from torchkiln.pipeline.run import Run
+from torchkiln.pipeline.services import Services
+from torchkiln.pipeline.stored_locks import current_locks
+from torchkiln.pipeline.verify import verify_reference
+from torchkiln.publish.tags import is_release
+from torchkiln.spec.variant import Variant
+
+
+def snapshot(run: Run, subject: str) -> Snapshot:
+    if Path(subject).is_file():
+        return Snapshot.of_lock(Lock.parse(Path(subject).read_bytes(), subject))
+    if subject.endswith(".json"):
+        raise BadInput(f"There is no lock file {subject}.", "Check the path.")
+    if "/" in subject or "@" in subject or is_release(subject):
+        return Snapshot.of_release(verify_reference(run.services, subject))
+    first, *others = run.workspace.select(subject)
+    if others:
+        raise BadInput(f"{subject} has several variants.", f"Name one, such as {first}.")
+    return _of_variant(run.services, first)
+
+
+def _of_variant(services: Services, variant: Variant) -> Snapshot:
+    locks = current_locks(services, variant)
+    if len(locks) < len(variant.lineage):
+        raise BadInput(f"{variant} has no current lock.", f"Run `invoke lock --image {variant}`.")
+    if isinstance(services.engine_if_any, Engine) and (built := find_built(services, variant)):
+        engine, home = services.engine_if_any, services.settings.home
+        inventory = read_inventory(engine, built.image, built.config, home)
+        prober = CachedRunner(engine, built.image, built.config, home)
+        lost_cuda = "cuda" in locks[-1].base.gpu_stack and "cuda" not in stack_of_lock(locks[-1])
+        stack = read_stack(prober, inventory, lost_cuda)
+        return Snapshot.of_lock(locks[-1], stack, engine.size(built.image))
+    return Snapshot.of_lock(locks[-1])

@@ -1,0 +1,75 @@
+"""Finds what `test --ref` names: one of ours in a registry, or any other image."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+from torchkiln import terminal
+from torchkiln.build.base_images import Base
+from torchkiln.certify.records import ImageChecks
+from torchkiln.engine import Engine
+from torchkiln.errors import BadInput, Failed
+from torchkiln.formats.image import ImageConfig
+from torchkiln.pipeline.keys import public_key
+from torchkiln.pipeline.references import reference_of
+from torchkiln.pipeline.services import Services
+from torchkiln.publish.candidates import staged_checks
+from torchkiln.publish.tags import Listing
+from torchkiln.publish.verify import verify
+from torchkiln.reference import Reference
+from torchkiln.registry import Denied, RemoteImage, Repository
+
+
+@dataclass(frozen=True)
+class FoundImage:
+    name: str
+    """By digest, if it is in a registry."""
+    config: ImageConfig
+    reference: Reference | None = None
+    checks: ImageChecks | None = None
+    """Its image checks, if torchkiln staged or published it."""
+
+
+def find_image(services: Services, text: str, *, on_docker: bool) -> FoundImage:
+    """As for `docker run`, an image of the engine comes first, unless it is a copy of ours."""
+    try:
+        named = Reference.parse(text)
+    except ValueError as error:
+        raise BadInput(f"{error}.", "Write REGISTRY/IMAGE@DIGEST or IMAGE:TAG.") from None
+    local = services.site.engine.config(text) if on_docker else None
+    if local and not ("TORCHKILN_INPUTS" in local.env and services.site.engine.was_pulled(named)):
+        return FoundImage(text, local)
+    reference = reference_of(services, text)
+    repository = services.repository(reference)
+    platform = services.site.engine.platform if on_docker else None
+    if not (image := repository.image(reference.version, platform)):
+        raise BadInput(f"There is no image {reference}.", "Check the name, and the tag or digest.")
+    pinned = reference.with_digest(image.manifest.digest)
+    return FoundImage(
+        str(pinned), image.config, pinned, image_checks_of(services, repository, image)
+    )
+
+
+def image_checks_of(
+    services: Services, repository: Repository, image: RemoteImage
+) -> ImageChecks | None:
+    """From `stage`, or from the certificate that it already has."""
+    if "TORCHKILN_INPUTS" not in image.config.env:
+        return None
+    digest, certified = image.manifest.digest, None
+    with suppress(Denied):  # whoever may only pull cannot always list
+        if staged := staged_checks(repository, image):
+            return staged
+        if Listing(repository.tags()).certificates(digest):
+            reference = repository.reference.with_digest(digest)
+            certified = verify(repository, reference, key=public_key(services)).certificate
+    return ImageChecks.latest(certified.results) if certified else None
+
+
+def in_engine(engine: Engine, found: FoundImage) -> Base:
+    if not engine.config(found.name) and found.reference:
+        with terminal.progress(f"Pulling {found.name}") as report:
+            engine.pull(found.reference, found.config.platform, report)
+    config = engine.config(found.name)
+    if not config or config.content_id != found.config.content_id:
+        raise Failed(f"The engine's {found.name} is not the registry's.", "Remove it, and retry.")
+    return Base(found.name, config)

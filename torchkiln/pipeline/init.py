@@ -1,0 +1,67 @@
+"""Writes the files of a new workspace."""
+
+import json
+import re
+from importlib import metadata
+from pathlib import Path
+
+import jinja2
+
+from torchkiln import bundled, terminal
+from torchkiln.credentials import without_userinfo
+from torchkiln.errors import BadInput
+from torchkiln.files import write_atomically
+from torchkiln.parsing.values import IMAGE_NAME
+from torchkiln.spec.settings import FILE_NAMES
+from torchkiln.spec.workspace import SPEC_NAMES
+
+_IGNORES_BUILD = re.compile(rb"^/?build/?\s*$", re.MULTILINE)
+
+
+def start_workspace(root: Path, image: str) -> dict[Path, bool]:
+    """Each file, and whether it was written now. One that is there is kept as it is."""
+    if not re.fullmatch(IMAGE_NAME, image):
+        raise BadInput(
+            f"No registry accepts {image[:200]!r} as an image's name.",
+            "Use up to 100 lower-case letters and digits, joined by . _ or -.",
+        )
+    specs = [file for name in SPEC_NAMES for file in sorted(root.glob(f"images/*/{name}"))]
+    places = {  # the last of each is where it is written, and the others count as well
+        "image.yaml": [*specs, root / "images" / image / "image.yaml"],
+        "torchkiln.yaml": [root / name for name in reversed(FILE_NAMES)],
+        "tasks.py": [root / "tasks" / "__init__.py", root / "tasks.py"],
+        "invoke.yaml": [root / f"invoke.{kind}" for kind in ("yml", "json", "py", "yaml")],
+        "gitignore": [root / ".gitignore"],
+        "workflow.yaml": [root / ".github" / "workflows" / "images.yml"],
+    }
+    outcomes = {}
+    for template, files in places.items():
+        present = next((file for file in files if file.exists() or file.is_symlink()), None)
+        if not present:
+            write_atomically(files[-1], _render(template, image))
+        outcomes[present or files[-1]] = not present
+    if (ignored := root / ".gitignore").is_file() and not _IGNORES_BUILD.search(
+        ignored.read_bytes()
+    ):
+        terminal.warn("Add /build/ to .gitignore: torchkiln's output goes there.")
+    return outcomes
+
+
+def _render(template: str, image: str) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(bundled.TEMPLATES / "workspace"),
+        undefined=jinja2.StrictUndefined,
+        keep_trailing_newline=True,
+        trim_blocks=True,
+        variable_start_string="<<",  # a workflow has ${{ expressions }} of its own
+        variable_end_string=">>",
+    )
+    return environment.get_template(f"{template}.j2").render(image=image, source=_own_source())
+
+
+def _own_source() -> str | None:
+    """What installs this very torchkiln on another machine, if it came from a git server."""
+    origin = json.loads(metadata.distribution("torchkiln").read_text("direct_url.json") or "{}")
+    if origin.get("vcs_info", {}).get("vcs") != "git" or origin["url"].startswith("file:"):
+        return None
+    return f"git+{without_userinfo(origin['url'])}@{origin['vcs_info']['commit_id']}"

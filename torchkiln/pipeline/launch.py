@@ -1,0 +1,75 @@
+"""Starts a user's command in a verified image, with the launchers that certification uses."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from torchkiln import terminal
+from torchkiln.certify.gpu_stack import stack_of_release
+from torchkiln.errors import BadInput, Failed
+from torchkiln.launch.job import Job, Mount, OnLine
+from torchkiln.launch.launcher import Launcher
+from torchkiln.pipeline.references import is_in_a_folder
+from torchkiln.publish.verify import Verified
+
+
+@dataclass(frozen=True)
+class LaunchOptions:
+    """What the user asked for. What is None follows from the image and the launcher."""
+
+    command: Sequence[str]
+    seconds: int
+    nodes: int
+    gpus_per_node: int | None
+    env: Mapping[str, str]
+    mounts: Sequence[Mount]
+    workdir: str | None
+    user: str | None
+    name: str
+
+
+def check_reference(ref: str) -> None:
+    if is_in_a_folder(ref):
+        raise BadInput(
+            f"{ref[:200]} is in a folder, and a job pulls its image from a registry.",
+            "Copy it to one with `invoke mirror --from FOLDER --to REGISTRY`, and launch that.",
+        )
+
+
+def job_for(launcher: Launcher, options: LaunchOptions, verified: Verified) -> Job:
+    config, level = verified.image.config, verified.certificate.level
+    gpus = options.gpus_per_node
+    has_cuda = "cuda" in stack_of_release(verified.certificate, config)
+    if gpus is None and level == "cpu" and not has_cuda:
+        gpus = 0
+    elif gpus is None:
+        gpus = launcher.default_gpus(options.nodes)
+    if gpus and level == "cpu":
+        terminal.warn("This image is certified on CPUs only. `--level gpu` would refuse it.")
+    return Job(
+        str(verified.reference),
+        options.command,
+        options.seconds,
+        entrypoint=config.vendor_entrypoint,
+        user=options.user or launcher.default_user(),
+        read_only=False,
+        nodes=options.nodes,
+        gpus_per_node=gpus,
+        env={"PYTHONUNBUFFERED": "1", **options.env},  # or a script's prints would come late
+        mounts=options.mounts,
+        workdir=options.workdir or config.runtime.get("WorkingDir", ""),
+        online=True,
+        name=options.name,
+    )
+
+
+def run_to_its_end(
+    launcher: Launcher, job: Job, verified: Verified, log: Path | None, on_line: OnLine
+) -> None:
+    launcher.provide(verified.reference, verified.image.config.platform)
+    if log:
+        log.parent.mkdir(parents=True, exist_ok=True)
+    outcome = launcher.run(job, log=log, on_line=on_line)
+    if not outcome.succeeded:
+        fix = "Give it longer with --time." if outcome.timed_out else ""
+        raise Failed(outcome.cause, fix, detail=outcome.others)

@@ -1,0 +1,164 @@
+"""Keeps each variant's lock current."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from packaging.utils import canonicalize_name
+
+from torchkiln import terminal
+from torchkiln.build.base_images import pin_base, provide_base
+from torchkiln.build.builder import Builder
+from torchkiln.build.plan import Plan
+from torchkiln.certify.gpu_stack import read_stack
+from torchkiln.errors import BadInput, Failed
+from torchkiln.files import exclusive
+from torchkiln.formats.lock import BasePin, Lock, LockedBase, Section, packages_after
+from torchkiln.lock.inventory import read_inventory
+from torchkiln.lock.lockfile import checksum, lock_name, read_lock, write_lock
+from torchkiln.lock.probes import CachedRunner
+from torchkiln.lock.protection import protected_packages
+from torchkiln.lock.sections import Renewal, lock_sections
+from torchkiln.lock.side_effects import falls
+from torchkiln.lock.sources import SourceJob
+from torchkiln.pipeline.run import Run
+from torchkiln.pipeline.services import Services
+from torchkiln.pipeline.stored_locks import base_is_current, note_needs, plan_of, staleness
+from torchkiln.spec.steps.pip import PipStep
+from torchkiln.spec.variant import Variant
+
+FetchBase = Callable[[Services, Variant, BasePin], None]
+"""May bring a base into the engine from a cache, so that it need not be built."""
+OnFall = Literal["repeat", "refuse"] | None
+"""Resolving warns of a package that a conflict holds back. This is what happens besides."""
+
+
+@dataclass(frozen=True)
+class Upgrade:
+    everything: bool = False
+    packages: Collection[str] = ()
+
+    def __bool__(self) -> bool:
+        return self.everything or bool(self.packages)
+
+
+@dataclass(frozen=True)
+class Locker:
+    services: Services
+    fetch_base: FetchBase
+    is_frozen: bool
+    """With --locked, no lock may be written."""
+
+
+def lock_all(
+    run: Run,
+    fetch_base: FetchBase,
+    everything: bool,
+    packages: Collection[str],
+    strict: bool = False,
+) -> dict[Variant, list[Lock]]:
+    upgrade = Upgrade(everything, frozenset(map(canonicalize_name, packages)))
+    if upgrade and run.options.locked:
+        raise BadInput("--locked forbids what an upgrade asks for.", "Leave one of them out.")
+    locker = Locker(run.services, fetch_base, run.options.locked)
+
+    def lock(variant: Variant) -> list[Lock]:
+        lineage = ensure_locks(locker, variant, upgrade, "refuse" if strict else "repeat")
+        note_needs(run.services, plan_of(variant, lineage))
+        return lineage
+
+    locks = run.each(run.certifiable(), lock)
+    sections = [section for chain in locks.values() for section in chain[-1].sections]
+    known = {name for s in sections for name in (*s.relies_on, *(p.name for p in s.added))}
+    if (unknown := set(upgrade.packages) - known) and not run.failures:
+        fix = "To upgrade a package of the base, name it with a version in a `pip` step."
+        raise BadInput(f"No `pip` step of the selected images brings in {min(unknown)}.", fix)
+    return locks
+
+
+def ensure_locks(
+    locker: Locker, variant: Variant, upgrade: Upgrade | None = None, on_fall: OnFall = None
+) -> list[Lock]:
+    strict = on_fall == "refuse"
+    of_parents = on_fall if strict else None
+    ancestors = ensure_locks(locker, variant.parent, None, of_parents) if variant.parent else []
+    with exclusive(variant.output.file_lock, str(variant)):
+        lock = old = read_lock(variant)
+        parent = ancestors[-1] if ancestors else None
+        stale = staleness(locker.services, variant, old, parent) if old else "is missing"
+        if stale and locker.is_frozen:
+            fix = f"Run `invoke lock --image {variant}`, and commit the lock."
+            raise Failed(f"{lock_name(variant)} {stale}, and --locked forbids renewing it.", fix)
+        if not lock or stale or upgrade or (strict and not _records_choices(variant, lock)):
+            lock = _renew(locker, variant, ancestors, old, upgrade or Upgrade())
+        elif on_fall:
+            _repeat_falls(variant, lock)
+        if strict and (names := [fall.name for each in lock.sections for fall in each.falls]):
+            raise Failed(
+                f"A conflict holds back {', '.join(names)} in {variant}; --strict forbids that.",
+                "The warnings above give the ways out. The lock is left as it was.",
+            )
+        if old and locker.is_frozen:
+            return [*ancestors, old]
+        if lock != old:
+            write_lock(variant, lock)
+        return [*ancestors, lock]
+
+
+def _repeat_falls(variant: Variant, lock: Lock) -> None:
+    for step, section in zip(variant.locked_steps, lock.sections, strict=True):
+        for text in falls(step, section):
+            terminal.warn(text)
+
+
+def _records_choices(variant: Variant, lock: Lock) -> bool:
+    pairs = zip(variant.locked_steps, lock.sections, strict=True)
+    return all(each.held_back is not None for step, each in pairs if isinstance(step, PipStep))
+
+
+def _renew(
+    locker: Locker, variant: Variant, ancestors: list[Lock], old: Lock | None, upgrade: Upgrade
+) -> Lock:
+    services = locker.services
+    site, platform = services.site, services.platform_of(variant)
+    pin: BasePin
+    if ancestors:
+        pin = ancestors[0].base
+    elif old and not upgrade.everything and base_is_current(services, variant, old.base):
+        pin = old.base
+    else:
+        pin = pin_base(site, variant, platform)
+    locker.fetch_base(services, variant, pin)
+    image = provide_base(site, variant, pin)
+    inherited = [section for lock in ancestors for section in lock.sections]
+    with terminal.progress(f"Locking {variant}") as report:
+        inventory = read_inventory(site.engine, image.image, image.config, services.settings.home)
+        prober = CachedRunner(site.engine, image.image, image.config, services.settings.home)
+        base = LockedBase(
+            **pin.model_dump(include=set(BasePin.model_fields)),
+            user=image.config.user,
+            python=inventory.python,
+            gpu_stack=read_stack(prober, inventory),
+            protected=protected_packages(inventory.distributions),
+            packages=inventory.versions,
+        )
+
+        def run_job(so_far: list[Section], job: SourceJob, output: Path) -> None:
+            Builder(site, report).read_metadata(Plan.of(variant, base, so_far), job, output)
+
+        renewal = Renewal.of(None if upgrade.everything else old, base, upgrade.packages)
+        sections = lock_sections(
+            variant, base, inventory, inherited, renewal, services.settings, run_job, report
+        )
+    before = packages_after(base.packages, inherited)
+    changed = sorted({*before, *base.packages})
+    lock = Lock(
+        image=variant.image,
+        variant=variant.name,
+        checksum=checksum(variant, platform, ancestors[-1] if ancestors else None),
+        base=base,
+        inherited={n: before.get(n) for n in changed if before.get(n) != base.packages.get(n)},
+        sections=sections,
+    )
+    return lock.model_copy(update={"entries": lock.hash_entries()})

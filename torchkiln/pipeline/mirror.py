@@ -1,0 +1,92 @@
+"""Turns the arguments of `mirror` into stores and a key."""
+
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from torchkiln import terminal
+from torchkiln.errors import BadInput, Failed
+from torchkiln.pipeline.keys import public_key
+from torchkiln.pipeline.references import folder_of, reference_of, registry_prefix
+from torchkiln.pipeline.run import Run
+from torchkiln.pipeline.services import Services
+from torchkiln.publish.copying import Copier
+from torchkiln.publish.mirror import Mirror, Mirrored
+from torchkiln.publish.tags import Listing
+from torchkiln.reference import DIGEST, PATH_COMPONENT, TAG, Reference
+from torchkiln.registry import Layout, Store
+
+_SELECTOR = re.compile(rf"({PATH_COMPONENT})(?::({TAG})|@({DIGEST}))?")
+
+
+def mirror_all(
+    run: Run, to: str, origin: str | None, current: bool, key: str | None
+) -> list[Mirrored]:
+    """A place is a folder or a registry's prefix, and has a repository for each image."""
+    target = _place(to, "--to")
+    source = registry_prefix(run.services) if origin is None else _place(origin, "--from")
+    if source == target:
+        raise BadInput(f"{target} is both the source and the target.", "Choose another --to.")
+    trusted = None if key is None else public_key(run.services, key)
+    selectors = [_selector(text) for text in run.options.image]
+    done, copier = [], Copier()
+    for name, wanted in selectors or [(name, None) for name in _published(run, source)]:
+        subject = f"{name}:{wanted}" if wanted else name
+        with run.recording_failure(subject):
+            with terminal.progress(f"Mirroring {subject}") as copier.report:
+                job = Mirror(
+                    _store(run.services, source, name),
+                    _store(run.services, target, name),
+                    copier,
+                    trusted,
+                )
+                done.append(
+                    job.copy(wanted, current=current, aliases=run.services.settings.aliases)
+                )
+            if left_out := done[-1].left_out:
+                cause = f"Left out, as not valid: {', '.join(left_out)}."
+                raise Failed(cause, "The rest was copied.", detail="\n".join(left_out.values()))
+    return done
+
+
+def _place(text: str, flag: str) -> Path | str:
+    fix = "Write a prefix such as registry.example.com/team, or a folder such as ./usb."
+    if folder := folder_of(text):
+        if not folder.is_dir() and (flag == "--from" or folder.exists()):
+            raise BadInput(f"{folder} is not a folder.", fix, where=flag)
+        return folder
+    prefix = text.rstrip("/")
+    with suppress(ValueError):
+        if Reference.parse(f"{prefix}/any/image").host == prefix.partition("/")[0]:
+            return prefix
+    cause = f"{text[:200]!r} is neither a registry nor a folder." if text else "It is needed."
+    raise BadInput(cause, fix, where=flag)
+
+
+def _selector(text: str) -> tuple[str, str | None]:
+    if not (parts := _SELECTOR.fullmatch(text)):
+        fix = "Write NAME, NAME:VARIANT, NAME:RELEASE or NAME@DIGEST; --from names the registry."
+        raise BadInput(f"{text[:200]!r} names no image.", fix, where="--image")
+    return parts[1], parts[2] or parts[3]
+
+
+def _store(services: Services, place: Path | str, name: str) -> Store:
+    if isinstance(place, Path):
+        return Layout(place / name)
+    return services.repository(reference_of(services, f"{place}/{name}"))
+
+
+def _published(run: Run, place: Path | str) -> list[str]:
+    if isinstance(place, Path):
+        names = sorted(index.parent.name for index in place.glob("*/index.json"))
+    elif (run.services.root / "images").is_dir():
+        names = list(run.workspace.image_names)
+    else:
+        raise BadInput("There is no workspace here to name the images.", "Pass --image NAME.")
+    if not (
+        names := [
+            name for name in names if Listing(_store(run.services, place, name).tags()).releases
+        ]
+    ):
+        raise Failed(f"{place} has no release to mirror.", "Check --from, or pass --image NAME.")
+    return names

@@ -1,0 +1,24 @@
+"""What holds for a whole chain of tasks."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Options:
+    """The flags that apply to every task of a chain, whichever one they follow."""
+
+    image: tuple[str, ...] = ()
+    all: bool = False
+    locked: bool = False
+    build_arg: tuple[str, ...] = ()
+    jobs: str = ""
+    verbose: bool = False
+
+
+@dataclass(frozen=True)
+class Goal:
+    """What the chain as a whole is for."""
+
+    is_to_upload: bool = False
+    """It only wants the images in the registry, so one that is there already needs no work."""
+    is_to_release: bool = False

@@ -1,0 +1,136 @@
+"""Works out which repositories and which machine `catalog` and `pick` are asked about."""
+
+import csv
+import platform
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from pydantic import BaseModel
+
+from torchkiln import processes
+from torchkiln.catalog.listing import Entry, entries
+from torchkiln.catalog.package_query import PackageQuery
+from torchkiln.catalog.pick import Choice, Constraints, choose
+from torchkiln.errors import BadInput, Failed, Unavailable, tail
+from torchkiln.formats.levels import Level
+from torchkiln.parsing.location import Location
+from torchkiln.parsing.validation import Model, suggest, validate
+from torchkiln.parsing.values import Platform
+from torchkiln.pipeline.keys import public_key
+from torchkiln.pipeline.references import locate, registry_prefix
+from torchkiln.pipeline.run import Run
+from torchkiln.pipeline.services import Services
+from torchkiln.publish.tags import Listing
+from torchkiln.registry import Store
+from torchkiln.registry.catalog import repositories_under
+from torchkiln.spec.fleet import Pool
+
+_COLUMNS = ("gpu", "driver", "capability")
+
+
+class _Flags(BaseModel):
+    level: Level
+    platform: Platform
+
+
+def catalog_of(run: Run, packages: Sequence[str], key: str | None) -> list[Entry]:
+    queries, trusted = list(map(PackageQuery.parse, packages)), public_key(run.services, key)
+    found = (
+        entry
+        for repository, listing, variant in _sources(run)
+        for entry in entries(repository, listing, variant, trusted, queries)
+    )
+    return list({(entry.repository, entry.tag): entry for entry in found}.values())
+
+
+def pick_for(run: Run, constraints: Constraints, key: str | None) -> Choice:
+    trusted = public_key(run.services, key)
+    variants = (
+        entries(repository, listing, name, trusted)
+        for repository, listing, variant in _sources(run)
+        for name in ([variant] if variant else _variants(listing))
+    )
+    return choose(variants, constraints)
+
+
+def pools_of(services: Services, pool: str, gpu: str, driver: str, capability: str) -> list[Pool]:
+    """What the flags leave open comes from the fleet's pool, or else from this machine."""
+    if gpu.lower() in ("none", "cpu"):
+        return []
+    if pool and pool not in services.settings.fleet:
+        raise BadInput(f"The fleet has no pool {pool!r}.", suggest(pool, services.settings.fleet))
+    if pool:
+        known = [services.settings.fleet[pool].model_dump()]
+    else:
+        known = [{}] if gpu and driver else _gpus_here()
+    if gpu:
+        known = [{"driver": known[0].get("driver")}]
+    flags = {"gpu": gpu, "driver": driver, "capability": capability}
+    given = {name: value for name, value in flags.items() if value}
+    return list(dict.fromkeys(_checked(services, Pool, each | given) for each in known))
+
+
+def constraints_of(
+    services: Services, pools: list[Pool], wanted_platform: str, level: str, native: bool
+) -> Constraints:
+    implied = next((pool.card.platform for pool in pools if pool.card.platform), None)
+    values = {"level": level, "platform": wanted_platform or implied or platform.machine().lower()}
+    flags = _checked(services, _Flags, values)
+    return Constraints(pools, flags.platform, flags.level, native)
+
+
+def _checked(services: Services, model: type[Model], flags: object) -> Model:
+    try:
+        return validate(model, flags, Location(services.root, services.root))
+    except BadInput as error:
+        raise BadInput(error.cause, error.fix.replace("`capability`", "--capability")) from None
+
+
+def _gpus_here() -> list[dict[str, str]]:
+    fix = "Pass --gpu and --driver, as in `--gpu H100 --driver 535.104`; or `--gpu none`."
+    if not shutil.which("nvidia-smi"):
+        raise BadInput("This machine has no nvidia-smi to name its card and driver.", fix)
+    for fields in ("name,driver_version,compute_cap", "name,driver_version"):  # for old drivers
+        query = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader"]
+        outcome = processes.run(query, seconds=60)
+        rows = csv.reader(outcome.output.splitlines(), skipinitialspace=True)
+        gpus = [
+            {k: v for k, v in zip(_COLUMNS, row, strict=False) if v != "[N/A]"}
+            for row in rows
+            if len(row) == fields.count(",") + 1
+        ]
+        if outcome.succeeded and gpus:
+            return gpus
+    raise Unavailable("nvidia-smi names no GPU.", fix, detail=tail(outcome.output, 5))
+
+
+def _sources(run: Run) -> Iterator[tuple[Store, Listing, str | None]]:
+    """Each repository with its tags, and the variant that was asked for in it."""
+    for name in dict.fromkeys(run.options.image or _all_names(run)):
+        repository, reference = locate(run.services, name)
+        if reference.digest:
+            fix = "Write IMAGE or IMAGE:VARIANT. `invoke verify` shows one release."
+            raise BadInput(f"{name} names a digest.", fix)
+        listing = Listing(repository.tags())
+        if run.options.image and not listing.releases:
+            raise Failed(f"{reference.name} has no releases.", "Check the name and the registry.")
+        if reference.tag and reference.tag not in _variants(listing):
+            cause = f"{reference.name} has no variant {reference.tag!r}."
+            raise BadInput(cause, suggest(reference.tag, _variants(listing)))
+        yield repository, listing, reference.tag
+
+
+def _all_names(run: Run) -> list[str]:
+    with suppress(BadInput):  # there is no workspace
+        return run.workspace.image_names
+    prefix, settings = registry_prefix(run.services), run.services.settings
+    try:
+        return repositories_under(prefix, settings.insecure_registries, settings.ca_bundle)
+    except Failed as error:
+        cause = f"{prefix} does not list its repositories. {error.cause}"
+        raise BadInput(cause, "Name them with --image.") from None
+
+
+def _variants(listing: Listing) -> list[str]:
+    return sorted({release.variant for release in listing.releases})

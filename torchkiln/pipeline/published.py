@@ -1,0 +1,101 @@
+"""What the registry already has: a variant whose inputs are published and certified is skipped."""
+
+from collections.abc import Sequence
+from functools import cache
+
+from torchkiln import terminal
+from torchkiln.build.inputs import image_tag, inputs_hash
+from torchkiln.certify.image.conditions import checks_hash
+from torchkiln.errors import Failed, Unavailable
+from torchkiln.formats.levels import reaches
+from torchkiln.formats.results import Results
+from torchkiln.pipeline.keys import public_key, signing_key
+from torchkiln.pipeline.layer_cache import current_release
+from torchkiln.pipeline.options import Goal
+from torchkiln.pipeline.references import repository_for
+from torchkiln.pipeline.run import Run
+from torchkiln.pipeline.services import Services
+from torchkiln.pipeline.stored_locks import locked_plan
+from torchkiln.publish import tags
+from torchkiln.publish.release import Release
+from torchkiln.publish.signing import PublicKey
+from torchkiln.publish.verify import Verified
+from torchkiln.reference import Reference
+from torchkiln.registry import RemoteImage, Repository
+from torchkiln.spec.variant import Variant
+
+
+def note_published(
+    services: Services, repository: Repository, image: RemoteImage, results: Sequence[Results]
+) -> None:
+    """The image names its inputs and its results name their checks, so no workspace is needed."""
+    for checks in _checks_behind(results):
+        if not repository.manifest(tag := _inputs_tag(services, image, checks)):
+            repository.put_manifest(tag, image.manifest)
+
+
+@cache  # the registry is asked once, so that the chain's tasks agree
+def already_published(services: Services, goal: Goal, variant: Variant) -> Verified | None:
+    """The release that makes building, testing and pushing this variant needless in this run."""
+    if found := _find(services, goal, variant) if goal.is_to_upload else None:
+        terminal.say(f"{variant} is already published as {release_of(services, found).reference}")
+    return found
+
+
+def unpublished(run: Run, variants: list[Variant]) -> list[Variant]:
+    found = run.each(variants, lambda variant: already_published(run.services, run.goal, variant))
+    return [variant for variant, release in found.items() if not release]
+
+
+def release_of(services: Services, verified: Verified) -> Release:
+    variant, digest = verified.certificate.variant, verified.image.manifest.digest
+    tag = tags.release_tag(variant, verified.image.config, digest)
+    return Release(
+        reference=Reference(verified.reference.host, verified.reference.repository, tag),
+        digest=digest,
+        alias=variant if services.settings.aliases else None,
+        level=verified.certificate.level,
+        written=[],
+        signed=verified.evidence[0].is_signed,
+    )
+
+
+def _find(services: Services, goal: Goal, variant: Variant) -> Verified | None:
+    if not (plan := locked_plan(services, variant)):
+        return None
+    inputs, checks = inputs_hash(plan), checks_hash(variant, services.settings.fleet)
+    if services.site.engine.config(image_tag(variant, inputs)):
+        return None
+    try:
+        repository = repository_for(services, variant.image)
+        verified = current_release(services, repository, variant, _trusted_key(services, goal))
+        if not (verified and repository.manifest(_inputs_tag(services, verified.image, checks))):
+            return None
+    except (Failed, Unavailable):
+        return None  # the work is done instead, and `push` tells what is wrong with the registry
+    # No signature covers a tag. One covers the image and the certificate, so those decide.
+    is_certified = any(
+        reaches(each.level, variant.certify) and checks in _checks_behind(each.results)
+        for each in verified.certificates
+    )
+    return verified if is_certified and _inputs_of(verified.image) == inputs else None
+
+
+def _trusted_key(services: Services, goal: Goal) -> PublicKey | None:
+    """A push that would sign is not needless until that signature is there."""
+    signer = signing_key(services) if goal.is_to_release else None
+    return signer.public if signer else public_key(services)
+
+
+def _inputs_of(image: RemoteImage) -> str | None:
+    return image.config.env.get("TORCHKILN_INPUTS")
+
+
+def _checks_behind(results: Sequence[Results]) -> set[str]:
+    return {each.conditions for each in results if each.suite == "image" and each.conditions}
+
+
+def _inputs_tag(services: Services, image: RemoteImage, checks: str) -> str:
+    """With the digest, since tags are written once, and --force makes a new image of old inputs."""
+    facts = [_inputs_of(image), checks, services.settings.sbom, image.manifest.digest]
+    return tags.inputs_tag(facts)

@@ -1,0 +1,153 @@
+"""The one way to a release: through the gate, into the registry, and then to its tags."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from torchkiln import terminal
+from torchkiln.certify.image.conditions import checks_hash
+from torchkiln.certify.results_files import read_results
+from torchkiln.certify.speed import Baseline
+from torchkiln.certify.waivers import today
+from torchkiln.errors import Failed
+from torchkiln.files import write_atomically
+from torchkiln.formats.certificate import Certificate
+from torchkiln.formats.image import ImageConfig
+from torchkiln.formats.levels import Level
+from torchkiln.formats.receipt import Receipt
+from torchkiln.formats.results import Hardware, Results
+from torchkiln.pipeline.baselines import last_release
+from torchkiln.pipeline.built import require_built, was_built
+from torchkiln.pipeline.keys import signing_key
+from torchkiln.pipeline.options import Goal
+from torchkiln.pipeline.published import already_published, note_published, release_of
+from torchkiln.pipeline.references import repository_for
+from torchkiln.pipeline.run import Run
+from torchkiln.pipeline.services import Services
+from torchkiln.pipeline.stage import upload_built
+from torchkiln.publish.candidates import find_candidate
+from torchkiln.publish.gate import admit, certificate_for
+from torchkiln.publish.release import Release, write_release
+from torchkiln.publish.sbom import require_syft
+from torchkiln.publish.tags import release_tag
+from torchkiln.registry import RemoteImage, Repository
+from torchkiln.spec.variant import Variant
+
+
+@dataclass(frozen=True)
+class Submission:
+    """An image that asks to be released, whether it was tested here or on other runners."""
+
+    image: str
+    variant: str
+    config: ImageConfig
+    least: Level
+    results: Sequence[Results]
+    checks: str | None
+    """The present hash of its checks. None without a workspace."""
+    repository: Callable[[], Repository]
+    """Called only once the gate needs it, since it may start the local registry."""
+    upload: Callable[[Repository, Callable[[str], None]], RemoteImage]
+
+    def __str__(self) -> str:
+        return f"{self.image}:{self.variant}"
+
+
+@dataclass(frozen=True)
+class Published:
+    release: Release
+    config: ImageConfig
+
+
+def push_all(run: Run) -> dict[str, Published]:
+    variants = run.selected_or(was_built)
+    if not variants and not run.failures:
+        fix = "Run `invoke build test push`."
+        raise Failed("Nothing is built, so there is nothing to push.", fix)
+    check_release_tools(run.services)
+    published = run.each(variants, partial(_push_built, run.services, run.goal), parallel=True)
+    return {str(variant): each for variant, each in published.items()}
+
+
+def push(services: Services, submission: Submission) -> Published:
+    name, config, results = str(submission), submission.config, submission.results
+    baseline = partial(_baseline, submission)
+    level = admit(
+        name, config.content_id, submission.checks, submission.least, results, today(), baseline
+    )
+    repository = submission.repository()
+    with terminal.progress(f"Pushing {name}") as report:
+        image = submission.upload(repository, report)
+        certificate = certificate_for(config.platform, level, results)
+        release = release_image(services, repository, image, certificate, report)
+        note_published(services, repository, image, results)
+    return Published(release, image.config)
+
+
+def check_release_tools(services: Services) -> None:
+    """Find a wrong key or a missing program before an upload of many gigabytes, not after it."""
+    if key := signing_key(services):
+        _ = key.public
+    if services.settings.sbom:
+        require_syft()
+
+
+def release_image(
+    services: Services,
+    repository: Repository,
+    image: RemoteImage,
+    certificate: Certificate,
+    report: Callable[[str], None] = lambda step: None,
+) -> Release:
+    """Certify and tag an uploaded image that passed the gate. It needs no engine."""
+    settings, key = services.settings, signing_key(services)
+    release = write_release(
+        repository,
+        image,
+        certificate,
+        alias=settings.aliases,
+        key=key,
+        sbom=settings.sbom,
+        report=report,
+    )
+    if release.note:
+        terminal.warn(release.note)
+    if settings.public_key and not key:
+        terminal.warn("`public_key` is set and `signing_key` is not, so this push signed nothing.")
+    return release
+
+
+def read_receipt(variant: Variant) -> Receipt | None:
+    file = variant.output.receipt
+    return Receipt.parse(file.read_bytes(), file) if file.exists() else None
+
+
+def _baseline(submission: Submission, hardware: Hardware) -> Baseline | None:
+    """None for an image that is released already: a later release must not undo that."""
+    repository, config, variant = submission.repository(), submission.config, submission.variant
+    uploaded = find_candidate(repository, config, variant)
+    if uploaded and repository.manifest(release_tag(variant, config, uploaded.manifest.digest)):
+        return None
+    return last_release(repository, variant, config.content_id, hardware)
+
+
+def _push_built(services: Services, goal: Goal, variant: Variant) -> Published:
+    if verified := already_published(services, goal, variant):
+        return Published(release_of(services, verified), verified.image.config)
+    results = read_results(variant)
+    built = require_built(services, variant, since="test" if results else "build")
+    submission = Submission(
+        image=variant.image,
+        variant=variant.name,
+        config=built.config,
+        least=variant.certify,
+        results=results,
+        checks=checks_hash(variant, services.settings.fleet),
+        repository=partial(repository_for, services, variant.image),
+        upload=partial(upload_built, services, built),
+    )
+    published = push(services, submission)
+    release, content_id = published.release, built.config.content_id
+    receipt = Receipt(content_id=content_id, release=str(release.reference), digest=release.digest)
+    write_atomically(variant.output.receipt, receipt.dump())
+    return published

@@ -1,0 +1,92 @@
+"""`push --results`: finds the candidates that other runners tested. It needs no engine."""
+
+from collections import defaultdict
+from pathlib import Path
+
+from torchkiln.certify.records import ImageChecks
+from torchkiln.certify.results_files import read_folder
+from torchkiln.errors import Failed
+from torchkiln.formats.levels import LEVELS, Level
+from torchkiln.formats.results import Results
+from torchkiln.pipeline.found_image import image_checks_of
+from torchkiln.pipeline.push import Published, Submission, check_release_tools, push
+from torchkiln.pipeline.references import reference_of, repository_for
+from torchkiln.pipeline.run import Run
+from torchkiln.pipeline.services import Services
+from torchkiln.publish import gate
+from torchkiln.publish.tags import candidate_tag
+from torchkiln.registry import RemoteImage, Repository
+from torchkiln.spec.workspace import SPEC_NAMES
+
+
+def push_by_results(run: Run, folder: Path) -> dict[str, Published]:
+    by_name: dict[str, list[Results]] = defaultdict(list)
+    for results in read_folder(folder):
+        if not (results.image and results.variant and results.content_id):
+            raise Failed(
+                f"{folder} has results of {results.reference or 'an unnamed image'}, "
+                "which torchkiln did not stage.",
+                "Give it those of `invoke stage` and of `invoke test --ref DIGEST`.",
+            )
+        by_name[f"{results.image}:{results.variant}"].append(results)
+    selectors = run.options.image
+    for selector in selectors:
+        if not any(selector in (name, name.partition(":")[0]) for name in by_name):
+            raise Failed(f"{folder} has no results of {selector}.", f"It has {', '.join(by_name)}.")
+    check_release_tools(run.services)
+    published = {}
+    for name, all_results in sorted(by_name.items()):
+        if not selectors or {name, name.partition(":")[0]} & {*selectors}:
+            with run.recording_failure(name):
+                least = _level_in_spec(run, name)
+                submission = _submission(run.services, name, all_results, least)
+                published[name] = push(run.services, submission)
+    return published
+
+
+def _submission(services: Services, name: str, results: list[Results], least: Level) -> Submission:
+    repository, image = _candidate(services, name, results)
+    # The registry's copy of the image checks is the last resort: results are what was vouched for.
+    found = ImageChecks.latest(results) or image_checks_of(services, repository, image)
+    checks = gate.require_image_checks(name, found)
+    return Submission(
+        image=checks.image,
+        variant=checks.variant,
+        config=image.config,
+        least=max(checks.spec.certify, least, key=LEVELS.index),
+        results=gate.counted(checks, results),
+        checks=None,
+        repository=lambda: repository,
+        upload=lambda repository, report: image,
+    )
+
+
+def _candidate(
+    services: Services, name: str, results: list[Results]
+) -> tuple[Repository, RemoteImage]:
+    content_id, (image_name, _, variant) = (
+        gate.require_one_content(name, results),
+        name.partition(":"),
+    )
+    named = [reference_of(services, each.reference) for each in results if each.reference]
+    if named and not services.settings.registry:
+        repository = services.repository(named[0])
+    else:
+        repository = repository_for(services, image_name)
+    images = []
+    for version in sorted({each.version for each in named} or {candidate_tag(variant, content_id)}):
+        if not (image := repository.image(version)):
+            cause = f"{repository.reference} has no {version}, which the results of {name} are for."
+            raise Failed(cause, "Run `invoke stage` with this registry, and test what it prints.")
+        gate.require_tested_image(name, content_id, version, image.config)
+        images.append(image)
+    return repository, images[0]
+
+
+def _level_in_spec(run: Run, name: str) -> Level:
+    """A workspace is not needed here, but one that is at hand may have raised the level since."""
+    image, _, variant = name.partition(":")
+    if not any((run.services.root / "images" / image / file).exists() for file in SPEC_NAMES):
+        return "cpu"
+    found = run.workspace.variants(image).get(variant)
+    return found.certify if found else "cpu"

@@ -1,0 +1,138 @@
+"""Certifies an image by its reference, with any launcher."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from torchkiln.certify.foreign import certify_foreign
+from torchkiln.certify.image.suite import ImageSuite
+from torchkiln.certify.recipe_suite import RecipeSuite, recipes_job
+from torchkiln.certify.records import ImageChecks, TestedImage
+from torchkiln.certify.results_files import add_to
+from torchkiln.errors import BadInput
+from torchkiln.files import exclusive
+from torchkiln.formats.checks import is_image_check
+from torchkiln.formats.results import Results
+from torchkiln.hashing import hex_of
+from torchkiln.launch.gpus import usable_gpus
+from torchkiln.launch.job import Job
+from torchkiln.launch.launcher import Launcher
+from torchkiln.lock.inventory import read_inventory
+from torchkiln.paths import Output, build_folder
+from torchkiln.pipeline.baselines import last_release_if_reachable
+from torchkiln.pipeline.found_image import FoundImage, find_image, in_engine
+from torchkiln.pipeline.services import Services
+from torchkiln.pipeline.verdicts import Show, conclude
+
+_NODE_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class CertifyOptions:
+    on: str
+    nodes: int
+    gpus_per_node: int | None
+    """None takes all of this machine's on Docker, and elsewhere what the spec's level needs."""
+    fabric: str | None
+    only: Sequence[str]
+    force: bool
+    base: str | None
+    out: Path | None
+
+
+def certify_reference(services: Services, text: str, options: CertifyOptions, show: Show) -> None:
+    launcher = services.launcher(options.on)
+    found = find_image(services, text, on_docker=not launcher.is_cluster)
+    checks = None if options.base else found.checks
+    if checks:
+        name, parts = checks.name, [checks.image, checks.variant]
+    else:
+        name, parts = text, ["_other", f"{text[-60:]}-{hex_of(found.config.content_id)[:12]}"]
+    output = Output((options.out or build_folder(services.root)).joinpath(*map(_as_folder, parts)))
+    test = _Test(services, launcher, found, options, output.folder)
+    with exclusive(output.file_lock, name):
+        fresh = test.of_ours(checks) if checks else test.of_any_image()
+        merged = add_to(output.results, name, fresh)
+    results = fresh if options.only else merged
+    conclude(name, results, output.results, show, needs_level=not options.only)
+
+
+@dataclass(frozen=True)
+class _Test:
+    services: Services
+    launcher: Launcher
+    found: FoundImage
+    options: CertifyOptions
+    logs: Path
+
+    def of_ours(self, checks: ImageChecks) -> list[Results]:
+        """The image checks ran before it was pushed, so only the recipes are left."""
+        found, spec, only = self.found, checks.spec, self.options.only
+        assert found.reference, "staged or published"
+        if image_check := next(filter(is_image_check, only), None):
+            fix = f"Run `invoke test --only {image_check}` where the image was built."
+            raise BadInput(f"{image_check} ran before {found.name} was pushed.", fix)
+        job = self._job({"cpu": 0, "multi-gpu": 2}.get(spec.certify, 1))
+        base = spec.bare_base and str(found.reference.with_digest(spec.bare_base))
+        repository, content_id = self.services.repository(found.reference), found.config.content_id
+        baseline = partial(last_release_if_reachable, repository, checks.variant, content_id)
+        rules = spec, checks.results.waivers, (lambda: base) if base else None, baseline
+        run = RecipeSuite(found.name, self.launcher, job, self.logs, *rules).run(only)
+        tested = TestedImage(content_id, checks.image, checks.variant, found.name)
+        where = f"{self.launcher.name}-{job.nodes}x{len(job.gpus) or job.gpus_per_node}"
+        return [
+            checks.uploaded_as(found.name, spec.bare_base).results,
+            tested.results(run, launcher=where),
+        ]
+
+    def of_any_image(self) -> list[Results]:
+        services, found, options = self.services, self.found, self.options
+        if self.launcher.is_cluster:
+            raise BadInput(
+                f"torchkiln neither staged nor published {found.name}, so it lacks our recipes, "
+                "and only Docker can mount them.",
+                "Use --on docker; or make it the `base` of a spec, and run `invoke build stage`.",
+            )
+        engine, base = services.site.engine, None
+        image = in_engine(engine, found)
+        if options.base:
+            base = in_engine(engine, find_image(services, options.base, on_docker=True))
+        suite = ImageSuite(services.site, image.image, image.config, base)
+        job = self._job(0)
+        return certify_foreign(
+            suite, found.name, self.launcher, job, options.only, services.root, self.logs
+        )
+
+    def _job(self, gpus_on_a_cluster: int) -> Job:
+        found, nodes, seconds = self.found, self.options.nodes, self.services.settings.test_seconds
+        gpus = self._gpus(gpus_on_a_cluster)
+        job = recipes_job(found.name, found.config, seconds, nodes=nodes, **gpus)
+        if nodes == 1:
+            return job
+        fabric = self.options.fabric or (found.checks and found.checks.spec.fabric)
+        return replace(
+            job,
+            command=[*job.command, *([f"--fabric={fabric}"] if fabric else [])],
+            # Node 0 must give up on a missing node in time to say so.
+            env={"KILN_NODE_SECONDS": str(min(_NODE_SECONDS, max(1, seconds // 2)))},
+        )
+
+    def _gpus(self, on_a_cluster: int) -> dict[str, object]:
+        asked, nodes = self.options.gpus_per_node, self.options.nodes
+        if self.launcher.is_cluster:
+            return {"gpus_per_node": on_a_cluster if asked is None else asked}
+        engine, settings = self.services.site.engine, self.services.settings
+        image = in_engine(engine, self.found)
+        if asked is not None or not (ids := usable_gpus(settings.gpus)):
+            return {"gpus_per_node": asked or 0}
+        inventory = read_inventory(engine, image.image, image.config, settings.home)
+        if not inventory.torch_has_gpu_support:
+            return {}
+        return {"gpus": ids} if nodes == 1 else {"gpus_per_node": len(ids) // nodes}
+
+
+def _as_folder(name: object) -> str:
+    """The names come from a registry, so they must not lead anywhere."""
+    return re.sub(r"[^\w.-]|^\.", "_", str(name))

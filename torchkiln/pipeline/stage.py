@@ -1,0 +1,83 @@
+"""Checks built images, and uploads them as candidates for runners that have the hardware."""
+
+from collections.abc import Callable
+
+from torchkiln import terminal
+from torchkiln.certify.built import BuiltImage
+from torchkiln.certify.certifier import Certifier
+from torchkiln.certify.records import ImageChecks
+from torchkiln.certify.results_files import add_to, read_results
+from torchkiln.engine import Engine
+from torchkiln.errors import Failed
+from torchkiln.files import remove, write_atomically
+from torchkiln.pipeline.built import require_built, was_built
+from torchkiln.pipeline.layer_cache import share_base
+from torchkiln.pipeline.published import unpublished
+from torchkiln.pipeline.references import repository_for
+from torchkiln.pipeline.run import Run
+from torchkiln.pipeline.services import Services
+from torchkiln.pipeline.verdicts import Show, conclude
+from torchkiln.publish.candidates import keep_checks, push_candidate
+from torchkiln.publish.gate import require_image_checks
+from torchkiln.reference import Reference
+from torchkiln.registry import RemoteImage, Repository
+from torchkiln.spec.variant import Variant
+
+
+def stage_all(run: Run, force: bool, show: Show) -> dict[Variant, Reference]:
+    variants = run.selected_or(was_built)
+    if not variants and not run.failures:
+        raise Failed("Nothing is built, so there is nothing to stage.", "Run `invoke build stage`.")
+
+    for variant in variants:  # one of an earlier run must not pass for this run's
+        remove(variant.output.candidate)
+    services, variants = run.services, unpublished(run, variants)
+
+    def check(variant: Variant) -> ImageChecks:
+        built = require_built(services, variant, since="build")
+        results = Certifier(services.site, built).check_image(force=force)
+        conclude(str(variant), [results], variant.output.results, show, needs_level=False)
+        return require_image_checks(str(variant), ImageChecks.latest([results]))
+
+    checks = run.each(variants, check)
+    return run.each(variants, lambda each: _stage(services, each, checks[each]), parallel=True)
+
+
+def upload_built(
+    services: Services, built: BuiltImage, repository: Repository, report: Callable[[str], None]
+) -> RemoteImage:
+    engine, variant = services.site.engine, built.plan.variant.name
+    image = push_candidate(engine, repository, built.image, built.config, variant, report)
+    share_base(services, built, repository, report)
+    return image
+
+
+def staged_reference(services: Services, variant: Variant) -> str:
+    fix = f"Run `invoke build stage --image {variant}`, or name the image with --ref."
+    if not (file := variant.output.candidate).exists():
+        raise Failed(f"{variant} is not staged, and a cluster pulls what it tests.", fix)
+    reference = file.read_text().strip()
+    if isinstance(services.engine_if_any, Engine):
+        content_id = require_built(services, variant, since="staging").config.content_id
+        if (reference, content_id) not in {
+            (r.reference, r.content_id) for r in read_results(variant)
+        }:
+            raise Failed(f"{variant} has changed since it was staged.", fix)
+    return reference
+
+
+def _stage(services: Services, variant: Variant, checks: ImageChecks) -> Reference:
+    built, engine = require_built(services, variant, since="checks"), services.site.engine
+    repository = repository_for(services, variant.image)
+    bare = Certifier(services.site, built).bare_base()
+    with terminal.progress(f"Staging {variant}") as report:
+        digest = upload_built(services, built, repository, report).manifest.digest
+        # So that a runner with no engine can tell the base's faults from the steps'.
+        config = engine.config(bare)
+        base = config and push_candidate(engine, repository, bare, config, "base", report)
+        reference = repository.reference.with_digest(digest)
+        checks = checks.uploaded_as(str(reference), base.manifest.digest if base else None)
+        keep_checks(repository, digest, checks)
+    add_to(variant.output.results, str(variant), [checks.results])
+    write_atomically(variant.output.candidate, f"{reference}\n")
+    return reference

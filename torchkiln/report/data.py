@@ -1,0 +1,103 @@
+"""What a report is about, and what it concludes."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal, get_args
+
+from torchkiln.certify.verdict import Verdict, judge
+from torchkiln.formats.levels import Level, reaches
+from torchkiln.formats.results import Check, Results, Status, Waiver
+
+
+@dataclass(frozen=True)
+class Conclusion:
+    tone: Literal["passed", "failed", "not-run"]
+    headline: str
+    detail: str
+
+
+@dataclass(frozen=True)
+class PackageChange:
+    name: str
+    before: str | None
+    after: str | None
+    how: str
+
+
+@dataclass(frozen=True)
+class ReportData:
+    title: str
+    results: list[Results]
+    needs: Level | None = None
+    """The least level at which it may be published, where that is known."""
+    facts: dict[str, str] = field(default_factory=dict)
+    cautions: list[str] = field(default_factory=list)
+
+    @cached_property
+    def verdict(self) -> Verdict:
+        return judge(self.results)
+
+    @property
+    def conclusion(self) -> Conclusion:
+        level, failures = self.verdict.level, self.verdict.failures
+        missing = ", ".join(map(str, self.verdict.missing))
+        if failures:
+            count = f"{len(failures)} check{'s' * (len(failures) > 1)}"
+            return Conclusion("failed", "Not certified", f"{count} failed.")
+        if level is None:
+            return Conclusion("not-run", "Not certified", f"No whole run has passed {missing}.")
+        if self.needs and not reaches(level, self.needs):
+            headline = f"Certified at {level}, below the {self.needs} that publishing needs"
+            return Conclusion("not-run", headline, f"These have not run: {missing}.")
+        detail = f"The next level needs {missing}." if missing else ""
+        return Conclusion("passed", f"Certified at {level}", detail)
+
+    @property
+    def counts(self) -> dict[str, int]:
+        counted = Counter(check.status for each in self.results for check in each.checks)
+        return {status: counted[status] for status in get_args(Status) if counted[status]}
+
+    @property
+    def findings(self) -> list[tuple[Results, Check]]:
+        """The checks that found a fault, whoever is to blame for it."""
+        return [
+            (each, check)
+            for status in ("failed", "waived", "inherited")
+            for each in self.results
+            for check in each.checks
+            if check.status == status
+        ]
+
+    @property
+    def waivers(self) -> list[Waiver]:
+        return list(dict.fromkeys(waiver for each in self.results for waiver in each.waivers))
+
+    @property
+    def versions(self) -> dict[str, str]:
+        return {name: version for each in self.results for name, version in each.versions.items()}
+
+    @property
+    def packages(self) -> dict[str, str]:
+        return next((each.packages.python for each in self.results if each.packages), {})
+
+    @property
+    def package_changes(self) -> list[PackageChange] | None:
+        """None if no package list was recorded."""
+        if not (packages := next((e.packages for e in self.results if e.packages), None)):
+            return None
+        base, python = packages.base, packages.python
+        names = {n for n in {*base, *python} if base.get(n) != python.get(n)} if base else set()
+        changes = []
+        for name in sorted(names.union(packages.unlocked)):
+            before, after = base.get(name), python.get(name)
+            how = "removed" if not after else "changed" if before else "added"
+            unlocked = ", not locked" if name in packages.unlocked else ""
+            changes.append(PackageChange(name, before, after, how + unlocked))
+        changes.sort(key=lambda change: change.how == "added")  # the surprises first
+        apt = sorted(packages.apt_added.items())
+        return changes + [PackageChange(name, None, version, "apt") for name, version in apt]
+
+    @property
+    def knows_base(self) -> bool:
+        return any(each.packages and each.packages.base for each in self.results)

@@ -1,0 +1,88 @@
+"""Fills the report's templates. Whatever came from an image is escaped on its way in."""
+
+import base64
+import hashlib
+import re
+from functools import cache
+
+import jinja2
+from markupsafe import Markup
+
+from torchkiln import __version__, bundled
+from torchkiln.credentials import redact
+from torchkiln.formats.levels import LEVELS, reaches
+from torchkiln.formats.results import Check, Results
+from torchkiln.report import charts, plotting
+from torchkiln.report.data import ReportData
+
+_FOLDER = bundled.TEMPLATES / "report"
+_UNPRINTABLE = re.compile(
+    "\x1b\\[[0-9;]*m|[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
+)
+_MOST_IN_PAGE, _MOST_IN_SUMMARY = 20_000, 400  # characters of one text
+
+
+def as_html(subject: ReportData) -> str:
+    style = (_FOLDER / "style.css").read_text()
+    style_hash = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
+    template = _environment(html=True).get_template("page.html.j2")
+    return template.render(subject=subject, style=Markup(style), style_hash=style_hash)
+
+
+def as_markdown(subject: ReportData) -> str:
+    return _environment(html=False).get_template("summary.md.j2").render(subject=subject)
+
+
+@cache
+def _environment(*, html: bool) -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_FOLDER),
+        undefined=jinja2.StrictUndefined,
+        autoescape=html,
+        finalize=_for_page if html else _for_summary,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.globals |= {
+        "charts": charts,
+        "frame": plotting,
+        "levels": LEVELS,
+        "reaches": reaches,
+        "version": __version__,
+    }
+    environment.filters |= {"figure": _figure, "place": _place, "ran_on": _ran_on}
+    return environment
+
+
+def _plain(value: object, most: int) -> str:
+    text = _UNPRINTABLE.sub("", redact(str(value)))
+    return text if len(text) <= most else f"{text[:most]}…"
+
+
+def _for_page(value: object) -> str:
+    return value if isinstance(value, Markup) else _plain(value, _MOST_IN_PAGE)
+
+
+def _for_summary(value: object) -> str:
+    line = " ".join(_plain(value, _MOST_IN_SUMMARY).split())
+    return re.sub(r"[\\`*_\[\]<>|&~#!$@]|:(?=//)|(?<=www)\.", r"\\\g<0>", line)
+
+
+def _figure(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:,.0f}" if 1e3 <= abs(value) < 1e12 else f"{value:.3g}"
+    return "none" if value is None else str(value)
+
+
+def _place(results: Results) -> str:
+    if results.suite == "image":
+        return "the image"
+    return str(results.hardware or "unrecorded hardware")
+
+
+def _ran_on(check: Check) -> str:
+    if not check.ranks:
+        return check.device or ""
+    nodes = f"{check.nodes} nodes" if check.nodes > 1 else None
+    return ", ".join(filter(None, [f"{check.ranks} x {check.device}", check.backend, nodes]))

@@ -1,0 +1,93 @@
+"""What every kind of step has. A kind overrides only the methods that concern it."""
+
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import ClassVar
+
+from pydantic import Field, PrivateAttr
+
+from torchkiln.parsing.location import Location
+from torchkiln.parsing.validation import Strict
+from torchkiln.parsing.values import Words
+
+Fetch = Callable[[str, str, Location], Path]
+"""Takes a URL, a SHA-256 and the place that names them, and gives the file in the wheel store."""
+
+
+class Step(Strict):
+    kind: ClassVar[str]
+    """Its key in a spec, and the name of its template in templates/dockerfile/steps/."""
+    makes_layer: ClassVar[bool] = True
+    """Whether its template writes one RUN or COPY. A failed build is traced by counting those."""
+    _where: Location = PrivateAttr()
+
+    only: Words | None = None
+    """The variants that take this step."""
+    except_: Words = Field([], alias="except")
+    """The variants that leave this step out."""
+
+    @property
+    def where(self) -> Location:
+        return self._where
+
+    def place(self, where: Location) -> None:
+        self._where = where
+
+    def applies_to(self, variant: str) -> bool:
+        return variant not in self.except_ and (self.only is None or variant in self.only)
+
+    def check(self) -> None:
+        """Raise BadInput for what types cannot tell, such as a file that is missing."""
+
+    @property
+    def title(self) -> str:
+        """What progress lines and errors call it."""
+        return f"The `{self.kind}` step"
+
+    def write_files(self, folder: Path, fetch: Fetch) -> None:
+        """Put what its template reads into its own folder of the build context."""
+
+    def inputs(self) -> object:
+        """What decides its result besides its lines in the Dockerfile, as data for JSON."""
+        return None
+
+    def downloads(self) -> list[str]:
+        """The SHA-256 of each file that it fetches, so that `clean` keeps it."""
+        return []
+
+    def secret_names(self) -> list[str]:
+        return []
+
+    def variables(self, before: Mapping[str, str]) -> dict[str, str]:
+        """Those that it sets for later steps and for the image."""
+        return {}
+
+    def texts(self) -> list[str]:
+        """What its template gives to the `value` filter, which may need a build argument."""
+        return []
+
+
+class LockedStep(Step):
+    """It changes Python packages, so it has a section in the lock."""
+
+    def removals(self) -> set[str]:
+        """The packages that it removes even if the lock does not know of them."""
+        return set()
+
+    def build_requirements(self) -> list[str]:
+        """What it says that its source builds need."""
+        return []
+
+
+def source_in(folder: str, file: str | None) -> str:
+    """What COPY reads. An odd name is matched by *, since Docker would interpret it."""
+    name = file or ""
+    return f"{folder}/{name if re.fullmatch(r'[A-Za-z0-9_.+-]*', name) else '*'}"
+
+
+def set_mode(folder: Path, mode: str | None) -> None:
+    """Of files alone: `COPY --chmod=644` would make the folders impassable."""
+    if mode:
+        for path in (each for each in folder.rglob("*") if not each.is_symlink()):
+            path.chmod(0o755 if path.is_dir() else int(mode, 8))

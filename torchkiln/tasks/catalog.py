@@ -1,0 +1,61 @@
+"""The `catalog` task."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import groupby
+from typing import TYPE_CHECKING
+
+from torchkiln import terminal
+from torchkiln.tasks.chain import kiln_task
+from torchkiln.tasks.flag_help import FIND_IMAGE, FIND_KEY, JSON
+from torchkiln.tasks.show_releases import as_data, listed, name_of, stack_of
+
+if TYPE_CHECKING:
+    from torchkiln.catalog.listing import Entry
+    from torchkiln.pipeline.run import Run
+
+
+@kiln_task(
+    image=FIND_IMAGE,
+    package="List only the releases with this package, such as 'urllib3<2'. Repeatable.",
+    key=FIND_KEY,
+    json=JSON,
+)
+def catalog(
+    run: Run,
+    image: Sequence[str] = (),
+    package: Sequence[str] = (),
+    key: str | None = None,
+    json: bool = False,
+) -> None:
+    """List the published releases with their levels, hardware and versions. Pulls no layer."""
+    from torchkiln.pipeline.pick import catalog_of
+
+    everything = catalog_of(run, package, key)
+    shown = [entry for entry in everything if entry.packages or not package]
+    if json:
+        terminal.show_json(list(map(as_data, shown)))
+    else:
+        for repository, entries in groupby(shown, lambda entry: entry.repository):
+            last = "Packages" if package else "Versions"
+            header = ["Release", "Alias", "State", "Level", "Hardware", last]
+            terminal.show_table(repository, header, map(_row, entries))
+    if not everything:
+        terminal.say("There are no releases. TORCHKILN_REGISTRY or --image says where to look.")
+    elif package:
+        terminal.say(f"Found in {len(shown)} of {len(everything)} releases.")
+        if unknown := [name_of(entry) for entry in everything if entry.packages is None]:
+            terminal.warn(f"No valid package list, so not searched: {', '.join(unknown)}")
+
+
+def _row(entry: Entry) -> list[str]:
+    waived = f", waiving {', '.join(entry.waived)}" if entry.waived else ""
+    return [
+        entry.tag,
+        " ".join(entry.aliases),
+        f"{entry.state}: {entry.reason}" if entry.reason else entry.state + waived,
+        entry.level or "",
+        "\n".join(entry.hardware),
+        listed(entry.packages or stack_of(entry)),
+    ]

@@ -1,0 +1,32 @@
+"""The `diff` task."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from torchkiln import terminal
+from torchkiln.tasks.chain import kiln_task
+from torchkiln.tasks.flag_help import JSON
+
+if TYPE_CHECKING:
+    from torchkiln.pipeline.run import Run
+
+
+@kiln_task(
+    before="IMAGE:VARIANT, a lock file, or a published tag.",
+    after="The same, for the other side.",
+    json=JSON,
+)
+def diff(run: Run, before: str, after: str, json: bool = False) -> None:
+    """Compare two variants, locks or published tags."""
+    from torchkiln.catalog.diff import changed_packages, paired
+    from torchkiln.pipeline.diff import snapshot
+
+    one, other = snapshot(run, before), snapshot(run, after)
+    facts, packages = paired(one.facts, other.facts), changed_packages(one, other)
+    if json:
+        terminal.show_json({"facts": facts, "packages": packages})
+        return
+    for title, pairs in (("Facts", facts), (f"{len(packages)} packages differ", packages)):
+        rows = [[name, *(side or "-" for side in pair)] for name, pair in pairs.items()]
+        terminal.show_table(title, ["", before, after], rows)

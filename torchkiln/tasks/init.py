@@ -1,0 +1,26 @@
+"""The `init` task."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from torchkiln import terminal
+from torchkiln.tasks.chain import kiln_task
+
+if TYPE_CHECKING:
+    from torchkiln.pipeline.run import Run
+
+
+@kiln_task(name="The name of the first image.")
+def init(run: Run, name: str = "train") -> None:
+    """Make this folder a workspace: a spec, settings, tasks.py and a workflow.
+
+    No file is overwritten, so it can also add what an older workspace lacks.
+    """
+    from torchkiln.pipeline.init import start_workspace
+
+    for file, written in start_workspace(Path.cwd(), name).items():
+        terminal.show(f"{'Wrote' if written else 'Kept '} {os.path.relpath(file)}")
+    terminal.show(f"\nNext: {terminal.program()} build test push")

@@ -1,0 +1,57 @@
+"""The `lock` task."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from torchkiln import terminal
+from torchkiln.tasks.chain import kiln_task
+
+if TYPE_CHECKING:
+    from torchkiln.formats.lock import Lock, Section
+    from torchkiln.pipeline.run import Run
+    from torchkiln.spec.variant import Variant
+
+
+@kiln_task(
+    selects=True,
+    upgrade="Take the base's present digest and the newest packages.",
+    upgrade_package="Take the newest version of this package alone. Repeatable.",
+    strict="Fail if a conflict holds a package that the spec names below its newest version.",
+)
+def lock(
+    run: Run, upgrade: bool = False, upgrade_package: Sequence[str] = (), strict: bool = False
+) -> None:
+    """Pin the base and resolve the Python packages against it."""
+    from torchkiln.pipeline.layer_cache import fetch_base
+    from torchkiln.pipeline.lock import lock_all
+
+    _show(lock_all(run, fetch_base, upgrade, upgrade_package, strict))
+
+
+def _show(locks: Mapping[Variant, list[Lock]]) -> None:
+    rows = [
+        [
+            variant,
+            f"{lock.base.reference} ({lock.base.digest[:19]})",
+            sum(len(s.added) for s in lock.sections),
+        ]
+        for variant, (*_, lock) in locks.items()
+    ]
+    if rows:
+        terminal.show_table("Locks", ["Image", "Base", "Packages added"], rows)
+    for variant, (*_, lock) in locks.items():
+        if choices := [row for section in lock.sections for row in _choices(section)]:
+            header = ["Package", "Version", "Before", "Newest", "Held back"]
+            terminal.show_table(f"Chosen for {variant}", header, choices)
+
+
+def _choices(section: Section) -> list[list[str]]:
+    """The packages that the step names, and the installed ones that it moves."""
+    before = {package.name: package.replaces for package in section.added if package.replaces}
+    held = {each.name: [each.newest, each.reason] for each in section.held_back or ()}
+    return [
+        [name, section.versions[name], before.get(name, ""), *held.get(name, ["", ""])]
+        for name in dict.fromkeys([*section.named, *before])
+    ]

@@ -1,0 +1,39 @@
+"""The `revoke` task."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from torchkiln import terminal
+from torchkiln.tasks.chain import kiln_task
+from torchkiln.tasks.flag_help import JSON, REF
+
+if TYPE_CHECKING:
+    from torchkiln.pipeline.run import Run
+
+
+@kiln_task(
+    ref=REF,
+    reason="Why. Whoever verifies the image is told this.",
+    json=JSON,
+)
+def revoke(run: Run, ref: str, reason: str = "", json: bool = False) -> None:
+    """Withdraw an image for good, and move its alias off it. Deletes nothing."""
+    from torchkiln.pipeline.withdraw import revoke_image
+
+    done = revoke_image(run.services, ref, reason)
+    if json:
+        record = done.record.model_dump(include={"digest", "reason", "time"})
+        state = {"new": done.is_new, "aliases": done.aliases}
+        terminal.show_json({"reference": str(done.reference), **record, **state})
+    else:
+        terminal.show(f"{done.reference} {'is' if done.is_new else 'was already'} {done.record}")
+    for alias, release in done.aliases.items():
+        if release:
+            terminal.show(f"{done.reference.with_tag(alias)} now names {release}.")
+        else:
+            terminal.warn(
+                f"No good release is left, so {done.reference.with_tag(alias)} still names a "
+                "revoked image: `verify` refuses it, but `docker pull` does not. "
+                "Push a mended image, or use `rollback --to` with a held one."
+            )

@@ -1,0 +1,19 @@
+"""The `setup` task."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from torchkiln.tasks.chain import kiln_task
+
+if TYPE_CHECKING:
+    from torchkiln.pipeline.run import Run
+
+
+@kiln_task()
+def setup(run: Run) -> None:
+    """Use the Docker engine that answers; or, as root on Debian, set up a private one."""
+    from torchkiln.machine.setup import set_up
+
+    settings = run.services.settings
+    set_up(settings.home, needs_registry=settings.registry is None)

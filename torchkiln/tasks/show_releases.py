@@ -1,0 +1,27 @@
+"""How `catalog` and `pick` show a release."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torchkiln.catalog.listing import Entry
+
+_STACK = ("torch", "cuda", "python", "cudnn", "nccl", "least_driver", "architectures")
+
+
+def name_of(entry: Entry) -> str:
+    return f"{entry.repository}:{entry.tag}"
+
+
+def as_data(entry: Entry) -> dict[str, object]:
+    return {"reference": entry.digest and f"{entry.repository}@{entry.digest}", **asdict(entry)}
+
+
+def stack_of(entry: Entry) -> dict[str, str]:
+    return {n.replace("_", " "): entry.versions[n] for n in _STACK if n in entry.versions}
+
+
+def listed(versions: dict[str, str]) -> str:
+    return ", ".join(f"{name} {version}" for name, version in versions.items())

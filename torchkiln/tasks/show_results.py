@@ -1,0 +1,67 @@
+"""How `test` and `stage` show results: a summary, or with --verbose a row for each check."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+from torchkiln import terminal
+from torchkiln.certify.verdict import Verdict, best_hardware
+from torchkiln.formats.levels import reaches
+from torchkiln.formats.results import Check, Results
+
+_MOST_NAMES = 3
+
+
+def show_checks(name: str, all_results: list[Results], verdict: Verdict) -> None:
+    """Failures are left to the error that follows. Whoever picked checks wants to see them."""
+    if terminal.is_verbose() or all(each.partial for each in all_results):
+        _show_table(name, all_results)
+    else:
+        _show_summary(name, [check for each in all_results for check in each.checks])
+
+
+def show_verdict(name: str, all_results: list[Results], verdict: Verdict) -> None:
+    show_checks(name, all_results, verdict)
+    if verdict.level:
+        terminal.show(f"{name} earned `{verdict.level}` on {best_hardware(all_results)}.")
+        wanted = next((each.origin.certify for each in all_results if each.origin), None)
+        if wanted and not reaches(verdict.level, wanted):
+            terminal.warn(f"That is below its `certify: {wanted}`, so it cannot be pushed.")
+    elif not verdict.failures:
+        terminal.show(f"{name} earned no level: not every required check has run.")
+
+
+def _show_summary(name: str, checks: list[Check]) -> None:
+    counts = Counter(check.status.replace("-", " ") for check in checks)
+    in_order = sorted(counts.items(), key=lambda pair: pair[0] != "passed")
+    terminal.show(f"{name}: {', '.join(f'{count} {status}' for status, count in in_order)}")
+    by_reason = defaultdict(list)
+    for check in checks:
+        if check.status == "not-run":
+            by_reason[check.message.partition("\n")[0].rstrip(".")].append(check.name)
+        elif check.status in ("inherited", "waived"):
+            terminal.show(f"  {check.label} is {check.status}. {' '.join(check.message.split())}")
+    for reason, names in by_reason.items():
+        few = f" ({', '.join(dict.fromkeys(names))})" if len(names) <= _MOST_NAMES else ""
+        terminal.show(f"  {len(names)} not run: {reason}{few}")
+
+
+def _show_table(title: str, all_results: Iterable[Results]) -> None:
+    rows = [
+        [
+            check.name,
+            _ran_on(check),
+            check.status.replace("-", " "),
+            f"{check.seconds:.1f}",
+            check.message.partition("\n")[0],
+        ]
+        for results in all_results
+        for check in sorted(results.checks, key=lambda check: check.status == "not-run")
+    ]
+    terminal.show_table(title, ["Check", "On", "Result", "Seconds", "Detail"], rows)
+
+
+def _ran_on(check: Check) -> str:
+    if not check.ranks:
+        return check.device or "image"
+    nodes = f"{check.nodes} nodes" if check.nodes > 1 else None
+    return ", ".join(filter(None, [f"{check.ranks} x {check.device}", check.backend, nodes]))

@@ -1,0 +1,37 @@
+"""The `stage` task."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from torchkiln import terminal
+from torchkiln.tasks.chain import kiln_task
+from torchkiln.tasks.flag_help import JSON
+
+if TYPE_CHECKING:
+    from torchkiln.pipeline.run import Run
+
+
+@kiln_task(
+    selects=True,
+    uploads="candidates",
+    force="Run the image checks again even if they have passed.",
+    json=JSON,
+)
+def stage(run: Run, force: bool = False, json: bool = False) -> None:
+    """Run the image checks, and push a candidate for a runner that has the hardware."""
+    from torchkiln.pipeline.stage import stage_all
+    from torchkiln.tasks.show_results import show_checks
+
+    staged = stage_all(run, force, (lambda *_: None) if json else show_checks)
+    if json:
+        terminal.show_json(
+            [
+                {"image": v.image, "variant": v.name, "reference": str(ref), "digest": ref.digest}
+                for v, ref in staged.items()
+            ]
+        )
+    elif staged:
+        terminal.show("Staged. On a machine that has the hardware, run:\n")
+        for reference in staged.values():
+            terminal.show(f"    {terminal.program()} test --ref {reference}")
