@@ -30,22 +30,22 @@ def remove(path: Path) -> None:
 def staged(destination: Path) -> Iterator[Path]:
     """Yield a free path, and rename the file or folder made there to `destination`."""
     destination.parent.mkdir(parents=True, exist_ok=True)
-    draft = destination.with_name(f".{uuid.uuid4().hex}.partial")
+    temporary = destination.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        yield draft
-        draft.replace(destination)
+        yield temporary
+        temporary.replace(destination)
     finally:
-        remove(draft)
+        remove(temporary)
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
-    with staged(path.resolve()) as draft:
-        with draft.open("wb") as file:
+    with staged(path.resolve()) as temporary:
+        with temporary.open("wb") as file:
             file.write(content.encode() if isinstance(content, str) else content)
             file.flush()
             os.fsync(file.fileno())
         if path.exists():
-            shutil.copymode(path, draft)
+            shutil.copymode(path, temporary)
 
 
 def link_or_copy(source: Path, destination: Path) -> None:
@@ -57,13 +57,13 @@ def link_or_copy(source: Path, destination: Path) -> None:
 
 
 @contextmanager
-def exclusive(lock_file: Path, subject: str) -> Iterator[None]:
-    """Wait for other threads and processes that work on `subject`. A dead one's lock is freed."""
+def exclusive(lock_file: Path, resource: str) -> Iterator[None]:
+    """Wait for other threads and processes that work on `resource`. A dead one's lock is freed."""
     lock_file.parent.mkdir(parents=True, exist_ok=True)
     with _thread_locks.setdefault(lock_file, threading.RLock()):
         lock = FileLock(lock_file, is_singleton=True)
         if not _acquired(lock, 0):
-            terminal.say(f"Waiting for another torchkiln process that works on {subject}")
+            terminal.say(f"Waiting for another torchkiln process that works on {resource}")
             while not _acquired(lock, _POLL_SECONDS):
                 interruption.check()
         try:

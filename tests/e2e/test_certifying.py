@@ -23,7 +23,7 @@ def containers(docker):
 
 
 @pytest.mark.parametrize("recipe", ["fsdp", "amp"])
-def test_a_recipe_fails_when_its_subject_is_sabotaged(kiln, repository_of, recipe):
+def test_a_recipe_fails_when_what_it_tests_is_sabotaged(kiln, repository_of, recipe):
     with_startup_code(kiln, (REPOSITORY / f"tests/recipes/sabotage/{recipe}.py").read_text())
     finished = kiln("build", "test", "--only", recipe, "--json", "push", status=1)
     assert {name: check["status"] for name, check in checks_of(finished).items()} == {

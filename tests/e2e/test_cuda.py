@@ -109,8 +109,8 @@ def test_catalog_and_diff_show_the_stack(published):
     [entry] = published("catalog", "--image", "llm", "--json").json
     assert entry["versions"].items() >= FACTS.items()
     assert "9.24.0" in published("catalog", "--image", "llm").out
-    for subject in (entry["reference"], "llm:cuda", "images/llm/cuda.lock.json"):
-        facts = published("diff", "images/llm/cpu.lock.json", subject, "--json").json["facts"]
+    for other_side in (entry["reference"], "llm:cuda", "images/llm/cuda.lock.json"):
+        facts = published("diff", "images/llm/cpu.lock.json", other_side, "--json").json["facts"]
         rows = [facts[name] for name in ("CUDA", "cuDNN", "NCCL", "architectures", "least driver")]
         assert rows == [[None, value] for value in FACTS.values()]
 

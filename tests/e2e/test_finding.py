@@ -114,9 +114,9 @@ def test_pick_says_why_none_will_run(shop):
         assert reason in finished.err
 
 
-def test_pick_asks_nvidia_smi_and_suits_every_card_that_it_names(shop, kiln):
-    cards = "NVIDIA H100 80GB HBM3, 550.54.15, 9.0\nQuadro GV100, 550.54.15, 7.0"
-    kiln.write("bin/nvidia-smi", f"#!/bin/sh\necho '{cards}'\n").chmod(0o755)
+def test_pick_asks_nvidia_smi_and_suits_every_gpu_that_it_names(shop, kiln):
+    gpus = "NVIDIA H100 80GB HBM3, 550.54.15, 9.0\nQuadro GV100, 550.54.15, 7.0"
+    kiln.write("bin/nvidia-smi", f"#!/bin/sh\necho '{gpus}'\n").chmod(0o755)
     path = f"{kiln.root}/bin:{os.environ['PATH']}"
     chosen = shop("pick", "--platform", "amd64", "--json", PATH=path).json
     assert shop.named[chosen["digest"]] == "old"
@@ -129,7 +129,7 @@ def test_pick_takes_a_pool_of_the_fleet(shop, kiln):
     assert "forward-compatibility" in chosen["cautions"][0]
 
 
-def test_with_a_key_pick_passes_over_what_it_did_not_sign(kiln, repository_of):
+def test_with_a_key_pick_skips_what_it_did_not_sign(kiln, repository_of):
     repository = repository_of(kiln, "app")
     with offline_signing(kiln.root, "ours"):
         signed = shelve(repository, "cpu", "2026-01-01", key=SigningKey(f"{kiln.root}/ours.key"))

@@ -163,7 +163,7 @@ def test_a_release_tag_that_was_moved_is_noticed_and_not_rewritten(tested, publi
     assert repository.manifest(tag).digest == other.digest
 
 
-def test_a_candidate_tag_with_other_content_is_not_promoted(tested, repository_of, docker, engine):
+def test_a_candidate_tag_with_other_content_is_not_released(tested, repository_of, docker, engine):
     content_id = json.loads((tested.root / "build/pytorch/cpu/results/image.json").read_text())[
         "content_id"
     ]

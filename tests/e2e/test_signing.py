@@ -138,8 +138,8 @@ def test_a_bundle_cannot_bring_its_own_key(ours, theirs):
         "cert": base64.b64encode(theirs.public.pem.encode()).decode(),
     }
     for forged in (older_kind, bundle | older_kind, bundle, [], "text"):
-        assert ours.public.objection(b"text", json.dumps(forged).encode())
-    assert theirs.public.objection(b"text", json.dumps(bundle).encode()) is None
+        assert ours.public.rejection(b"text", json.dumps(forged).encode())
+    assert theirs.public.rejection(b"text", json.dumps(bundle).encode()) is None
 
 
 def test_a_signed_push_adopts_neither_a_strangers_sbom_nor_their_release(app, ours):
@@ -211,20 +211,20 @@ def test_the_transparency_log_is_used_when_asked_for(tmp_path, monkeypatch):
         with pytest.raises(Failed, match="sign-blob") as raised:
             SigningKey("key", transparency_log=asked).sign(b"text")
         assert ("--tlog-upload=false" not in raised.value.detail) == asked
-        arguments = PublicKey("key", transparency_log=asked).objection(b"text", bundle)
+        arguments = PublicKey("key", transparency_log=asked).rejection(b"text", bundle)
         assert ("--insecure-ignore-tlog=false" in arguments) == asked
 
 
 def test_verify_shows_waivers_and_whether_they_have_ended(kiln, app):
     waivers = [
         Waiver(check="apex", reason="upstream bug", until=date(2020, 1, 31)),
-        Waiver(check="fp8", reason="no such card", until=date(2999, 1, 31)),
+        Waiver(check="fp8", reason="no such GPU", until=date(2999, 1, 31)),
     ]
     image = tiny_image(app)
     write_release(app, image, certificate_of(image, waivers=waivers), alias=True)
     shown = kiln("verify", "app:cpu").out
     assert "Waiver of apex until 2020-01-31, which has passed: upstream bug" in shown
-    assert "Waiver of fp8 until 2999-01-31: no such card" in shown
+    assert "Waiver of fp8 until 2999-01-31: no such GPU" in shown
     assert [w["ended"] for w in kiln("verify", "app:cpu", "--json").json["waivers"]] == [
         True,
         False,

@@ -170,7 +170,7 @@ def test_bump_adds_the_newest_base_and_keeps_comments(shipped_specs, mirror):
         repository.put_manifest(tag, repository.manifest(f"{QUICK}-py3"))
     single = kiln.spec('# Ours.\nbase: "nvcr.io/nvidia/pytorch:26.10-py3"  # monthly\n', "single")
     late = kiln.spec(
-        "parent: nlp\nsteps:\n  - run: 'true'  # new cards\n    only: [26.10]\n", "late"
+        "parent: nlp\nsteps:\n  - run: 'true'  # new GPUs\n    only: [26.10]\n", "late"
     )
     pytorch = kiln.root / "images/pytorch/image.yaml"
     before = pytorch.read_text()
@@ -185,7 +185,7 @@ def test_bump_adds_the_newest_base_and_keeps_comments(shipped_specs, mirror):
     added = '  "26.12": {base: "nvcr.io/nvidia/pytorch:26.12-py3"}\n'
     assert pytorch.read_text() == before.replace("  cpu:", f"{added}  cpu:")
     assert single.read_text() == '# Ours.\nbase: "nvcr.io/nvidia/pytorch:26.12-py3"  # monthly\n'
-    assert late.read_text().endswith('# new cards\n    only: [26.10, "26.12"]\n')
+    assert late.read_text().endswith('# new GPUs\n    only: [26.10, "26.12"]\n')
     assert [each["change"] for each in kiln("bump", "--json").json] == [None, None]
 
 
@@ -203,10 +203,10 @@ def test_clean_images_raise_no_alarm_in_ten_runs(new_kiln, shipped, mirror):
         kiln("build")
         return [checks_of(kiln("test", "--json", *wanted)) for _ in range(10)]
 
-    subjects = [("nlp", "base: cpu\nsteps: {pip: [transformers, accelerate, datasets]}")]
-    subjects += [("pytorch", f"base: '{base}'") for base in bases]
+    specs = [("nlp", "base: cpu\nsteps: {pip: [transformers, accelerate, datasets]}")]
+    specs += [("pytorch", f"base: '{base}'") for base in bases]
     with ThreadPoolExecutor(2) as pool:
-        runs = [run for ten in pool.map(ten_runs, *zip(*subjects, strict=True)) for run in ten]
+        runs = [run for ten in pool.map(ten_runs, *zip(*specs, strict=True)) for run in ten]
     assert len(runs) == 40
     assert {check["status"] for run in runs for check in run.values()} == {"passed", "inherited"}
     assert all("baseline" in run[SPEED_GATE]["figures"] for run in runs)

@@ -76,11 +76,11 @@ def test_base_is_untouched(against_base, host, expected, image, base):
     against_base.report(changes, fix, "The base's {}")
     if "torch" in expected.untouched:
         script = "import importlib.util as u; print(u.find_spec('torch').origin)"
-        origin = host.check_output("python3 -c %s", script)
+        torch_file = host.check_output("python3 -c %s", script)
         home = base.inventory.distributions["torch"].location
-        if not origin.startswith(f"{home}/"):
-            text = f"`import torch` finds {origin}, not the base's in {home}"
-            against_base.report([Fault(text, origin, "torch")], "Remove or rename that one.")
+        if not torch_file.startswith(f"{home}/"):
+            text = f"`import torch` finds {torch_file}, not the base's in {home}"
+            against_base.report([Fault(text, torch_file, "torch")], "Remove or rename that one.")
 
 
 def test_packages_are_whole(against_base):

@@ -17,7 +17,7 @@ def results_on(gpus=0, content_id=CONTENT, **changes):
         for name in REQUIRED_RECIPES
     ]
     recipes[-1] = recipes[-1].model_copy(update=changes)
-    card = Gpu(name="Test GPU", capability="9.0", memory_mib=1)
+    gpu = Gpu(name="Test GPU", capability="9.0", memory_mib=1)
     common = {
         "image": "app",
         "variant": "default",
@@ -36,7 +36,7 @@ def results_on(gpus=0, content_id=CONTENT, **changes):
         Results(
             suite="recipes",
             checks=recipes,
-            hardware=Hardware(arch="x86_64", cpu="Test CPU", cores=2, gpus=[card] * gpus),
+            hardware=Hardware(arch="x86_64", cpu="Test CPU", cores=2, gpus=[gpu] * gpus),
             **common,
         ),
     ]

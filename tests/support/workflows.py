@@ -25,7 +25,7 @@ def expand(value, context):
 
     def evaluate(found):
         choices = ([term(t.strip()) for t in each.split("&&")] for each in found[1].split("||"))
-        return next((terms[-1] for terms in choices if all(terms)), "")
+        return next((operands[-1] for operands in choices if all(operands)), "")
 
     return re.sub(r"\$\{\{(.*?)\}\}", evaluate, str(value))
 

@@ -23,7 +23,7 @@ def fleet(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("versions", "card", "driver", "answer"),
+    ("versions", "gpu", "driver", "answer"),
     [
         (NGC_24_02, "H100", "545", "native"),
         (NGC_24_02, "RTX 4090", "615.71", "native"),
@@ -50,18 +50,18 @@ def fleet(tmp_path):
         ({"cuda": "soon"}, "H100", "580", "unknown"),
     ],
 )
-def test_a_driver_fits_natively_through_compatibility_or_not(versions, card, driver, answer):
-    assert fit(versions, find_gpu(card), driver).driver.answer == answer
+def test_a_driver_fits_natively_through_compatibility_or_not(versions, gpu, driver, answer):
+    assert fit(versions, find_gpu(gpu), driver).driver.answer == answer
 
 
 def test_an_unlisted_branch_is_a_warning():
-    card = find_gpu("H100")
-    assert "does not list branch 560" in fit(NGC_26_10, card, "560.35").driver.reason
-    assert "does not list" not in fit(NGC_26_10, card, "535.104").driver.reason
+    gpu = find_gpu("H100")
+    assert "does not list branch 560" in fit(NGC_26_10, gpu, "560.35").driver.reason
+    assert "does not list" not in fit(NGC_26_10, gpu, "535.104").driver.reason
 
 
 @pytest.mark.parametrize(
-    ("cuda", "architectures", "card", "driver", "answer"),
+    ("cuda", "architectures", "gpu", "driver", "answer"),
     [
         ("12.8", "8.0;8.6", "L40S", "570", "native"),
         ("12.8", "8.6 9.0", "A100", "570", "no"),
@@ -81,9 +81,9 @@ def test_an_unlisted_branch_is_a_warning():
         ("12.8", "", "H100", "570", "unknown"),
     ],
 )
-def test_kernels_are_there_for_the_card_or_not(cuda, architectures, card, driver, answer):
+def test_kernels_are_there_for_the_gpu_or_not(cuda, architectures, gpu, driver, answer):
     versions = {"cuda": cuda, "architectures": architectures}
-    assert fit(versions, find_gpu(card), driver).kernels.answer == answer
+    assert fit(versions, find_gpu(gpu), driver).kernels.answer == answer
 
 
 def test_a_bundled_driver_compiles_ptx():
@@ -112,13 +112,13 @@ def test_a_bundled_driver_compiles_ptx():
         ("", None),
     ],
 )
-def test_cards_are_known_by_their_names_and_never_guessed(written, known):
-    card = find_gpu(written)
-    assert (card and card.name) == known
+def test_gpus_are_known_by_their_names_and_never_guessed(written, known):
+    gpu = find_gpu(written)
+    assert (gpu and gpu.name) == known
 
 
-def test_no_card_hides_another():
-    kinds = (NVIDIA["cards"][kind] for kind in ("data-centre", "other"))
+def test_no_gpu_hides_another():
+    kinds = (NVIDIA["gpus"][kind] for kind in ("data-centre", "other"))
     names = [name for kind in kinds for names in kind.values() for name in names]
     assert [find_gpu(name).name for name in names] == names
 
@@ -137,11 +137,11 @@ def test_a_fleet_is_written_in_several_ways(fleet, text):
     assert (name, pool.gpu, pool.driver, pool.fabric) == ("train", "H100", "535.100", "infiniband")
 
 
-def test_a_new_card_is_described_by_its_capability(fleet):
-    card = fleet("fleet: {a: {gpu: X9, capability: sm_130, datacenter: yes, driver: 700}}")[
+def test_a_new_gpu_is_described_by_its_capability(fleet):
+    gpu = fleet("fleet: {a: {gpu: X9, capability: sm_130, datacenter: yes, driver: 700}}")[
         "a"
-    ].card
-    assert (card.capability, card.data_centre) == ((13, 0), True)
+    ].gpu_model
+    assert (gpu.capability, gpu.data_centre) == ((13, 0), True)
 
 
 @pytest.mark.parametrize(

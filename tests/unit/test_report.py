@@ -29,7 +29,7 @@ class Page(HTMLParser):
         self.text += data
 
 
-def subject(*, gpus=0, needs=None, **changes):
+def report_data(*, gpus=0, needs=None, **changes):
     return ReportData("app:cpu", results_on(gpus, **changes), needs)
 
 
@@ -41,10 +41,10 @@ def write(kiln, folder, all_results):
 @pytest.mark.parametrize(
     ("about", "headline"),
     [
-        (subject(gpus=2, needs="gpu"), "Certified at multi-gpu"),
-        (subject(needs="gpu"), "Certified at cpu, below the gpu that publishing needs"),
-        (subject(status="failed"), "Not certified"),
-        (subject(status="not-run"), "Not certified"),
+        (report_data(gpus=2, needs="gpu"), "Certified at multi-gpu"),
+        (report_data(needs="gpu"), "Certified at cpu, below the gpu that publishing needs"),
+        (report_data(status="failed"), "Not certified"),
+        (report_data(status="not-run"), "Not certified"),
         (ReportData("x", [r.model_copy(update={"partial": True}) for r in results_on()]), "Not certified"),
     ],
 )  # fmt: skip

@@ -63,8 +63,12 @@ def build_builtin_base(
     write_atomically(folder / "Dockerfile", dockerfile)
     titles = ["Python and g++", *("torch" if "torch" in pins else "CUDA" for pins in base.layers)]
     # The last instruction that makes a layer is WORKDIR.
-    subjects = {n: StepLabel(f"Installing {title}") for n, title in enumerate(reversed(titles), 1)}
-    site.build(folder, lambda each: subjects.get(each.from_end), report, platform=platform, tag=tag)
+    step_labels = {
+        n: StepLabel(f"Installing {title}") for n, title in enumerate(reversed(titles), 1)
+    }
+    site.build(
+        folder, lambda each: step_labels.get(each.from_end), report, platform=platform, tag=tag
+    )
     remove(context)
 
 
@@ -80,7 +84,7 @@ def _wheels(base: BuiltinBase, fetcher: Fetcher, target: Target) -> list[LockedP
     except BadInput:
         if not base.torch_index:
             raise
-        pytorch = replace(fetcher, request=replace(fetcher.request, index=base.torch_index))
+        pytorch = replace(fetcher, pip_request=replace(fetcher.pip_request, index=base.torch_index))
         return find(fetcher, base.pins.keys() - {"torch"}) + find(pytorch, ["torch"])
 
 

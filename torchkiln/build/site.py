@@ -45,20 +45,20 @@ class Site:
             "network": settings.build_network,
             "secret_files": {CA_SECRET: settings.ca_bundle} if settings.ca_bundle else {},
         }
-        request = BuildRequest(**defaults | options)
+        build_request = BuildRequest(**defaults | options)
 
         def announce(instruction: Instruction) -> None:
-            if subject := explain(instruction):
-                report(f"{subject.where}: {subject.title}" if subject.where else subject.title)
+            if label := explain(instruction):
+                report(f"{label.where}: {label.title}" if label.where else label.title)
 
-        if not (failure := engine.build(self.engine, request, announce)):
+        if not (failure := engine.build(self.engine, build_request, announce)):
             return
-        subject = (failure.instruction and explain(failure.instruction)) or StepLabel("The build")
-        limit = f"ran past the limit of {request.seconds} s (the setting build_seconds)"
+        label = (failure.instruction and explain(failure.instruction)) or StepLabel("The build")
+        limit = f"ran past the limit of {build_request.seconds} s (the setting build_seconds)"
         raise Failed(
-            f"{subject.title} {limit if failure.timed_out else 'failed'}.",
-            f"The whole log is {os.path.relpath(request.log)}.",
-            where=subject.where,
+            f"{label.title} {limit if failure.timed_out else 'failed'}.",
+            f"The whole log is {os.path.relpath(build_request.log)}.",
+            where=label.where,
             detail=tail(failure.output),
         )
 

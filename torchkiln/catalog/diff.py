@@ -21,8 +21,8 @@ class Snapshot:
         base = lock.base
         sizes = {"size on disk": size, "base's download size": base.download_bytes}
         stack = stack_of_lock(lock) if built is None else built
-        origin = f"{base.reference} ({base.digest[:19]})"
-        return cls(_facts(origin, base.platform, base.python, stack, sizes), lock.packages)
+        base_name = f"{base.reference} ({base.digest[:19]})"
+        return cls(_facts(base_name, base.platform, base.python, stack, sizes), lock.packages)
 
     @classmethod
     def of_release(cls, release: Verified) -> Self:

@@ -46,7 +46,7 @@ def cautions(entry: Entry, constraints: Constraints) -> list[str]:
     """What its user should know of a suitable release."""
     notes = []
     for pool in constraints.pools:
-        found = fit(entry.versions, pool.card, pool.driver)
+        found = fit(entry.versions, pool.gpu_model, pool.driver)
         for what, finding in (("Driver", found.driver), ("Kernels", found.kernels)):
             if finding.answer != "native":
                 notes.append(f"{what}: {finding.answer}: {finding.reason}.")
@@ -63,7 +63,7 @@ def _rejection(entry: Entry, constraints: Constraints) -> str | None:
     if constraints.pools and not entry.versions.get("cuda"):
         return "it has no CUDA"
     for pool in constraints.pools:
-        found = fit(entry.versions, pool.card, pool.driver)
+        found = fit(entry.versions, pool.gpu_model, pool.driver)
         if found.driver.answer in ("no", "unknown"):
             return found.driver.reason
         for finding in (found.kernels, found.driver):

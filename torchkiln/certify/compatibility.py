@@ -37,17 +37,17 @@ class _Target:
     suffix: str
     ptx: bool
 
-    def runs_on(self, card: Number) -> bool:
+    def runs_on(self, gpu: Number) -> bool:
         if self.suffix == "a":
-            return card == self.capability
+            return gpu == self.capability
         crosses_majors = self.ptx and not self.suffix
-        return card >= self.capability and (crosses_majors or card[0] == self.capability[0])
+        return gpu >= self.capability and (crosses_majors or gpu[0] == self.capability[0])
 
 
-def fit(versions: Versions, card: GpuModel, driver: str) -> Fit:
+def fit(versions: Versions, gpu: GpuModel, driver: str) -> Fit:
     """`versions` has `cuda`, and may have `architectures` and a bundled `driver`."""
-    under_driver = _driver_fit(versions, card, driver)
-    return Fit(under_driver, _kernels_fit(versions, card, under_driver))
+    under_driver = _driver_fit(versions, gpu, driver)
+    return Fit(under_driver, _kernels_fit(versions, gpu, under_driver))
 
 
 def native_driver(versions: Versions) -> int | None:
@@ -65,7 +65,7 @@ def least_driver(versions: Versions) -> int | None:
     return _NATIVE.get((cuda[0], 0)) if cuda else None
 
 
-def _driver_fit(versions: Versions, card: GpuModel, driver: str) -> Finding:
+def _driver_fit(versions: Versions, gpu: GpuModel, driver: str) -> Finding:
     cuda, have = _cuda(versions), number(driver)
     if not cuda:
         return Finding("unknown", f"{versions.get('cuda', '')[:80]!r} is not a version of CUDA")
@@ -79,7 +79,7 @@ def _driver_fit(versions: Versions, card: GpuModel, driver: str) -> Finding:
     bundles = native is not None and _bundled_branch(versions) >= native
     branches = _of_major("forward-drivers", cuda) or []
     reached = [number(each) for each in branches if _at_least(have, number(each))]
-    forward = bundles and card.data_centre and bool(reached)
+    forward = bundles and gpu.data_centre and bool(reached)
     bundled = f"{needs} to run natively, so the image's own {versions.get('driver')} is used"
     if forward and reached[-1][0] == have[0] and least:  # no list is known for a later major
         return Finding("forward-compatibility", bundled)
@@ -92,34 +92,34 @@ def _driver_fit(versions: Versions, card: GpuModel, driver: str) -> Finding:
         return Finding("unknown", f"{name} is newer than this torchkiln", "Upgrade torchkiln.")
 
     if not bundles:
-        obstacle = "the image bundles no driver for forward compatibility"
-    elif not card.data_centre:
-        obstacle = "forward compatibility is for data-centre cards only"
+        why_not_forward = "the image bundles no driver for forward compatibility"
+    elif not gpu.data_centre:
+        why_not_forward = "forward compatibility is for data-centre cards only"
     else:
-        obstacle = f"forward compatibility starts at {branches[0]}"
+        why_not_forward = f"forward compatibility starts at {branches[0]}"
     needs = f"{name} needs driver {least} at least" if least else needs
     upgrade = f"Upgrade the driver to {native} or later" if native else "Upgrade the driver"
     runs = [version for version, branch in _NATIVE.items() if branch <= have[0]]
     other = f", or use a base with CUDA {dotted(max(runs))} or earlier" if runs else ""
-    return Finding("no", f"{needs}, and {obstacle}", f"{upgrade}{other}.")
+    return Finding("no", f"{needs}, and {why_not_forward}", f"{upgrade}{other}.")
 
 
-def _kernels_fit(versions: Versions, card: GpuModel, under_driver: Finding) -> Finding:
-    cuda, wanted = _cuda(versions), f"capability {dotted(card.capability)}"
-    if cuda and card.capability < number(least := _of_major("least-capability", cuda) or ""):
+def _kernels_fit(versions: Versions, gpu: GpuModel, under_driver: Finding) -> Finding:
+    cuda, wanted = _cuda(versions), f"capability {dotted(gpu.capability)}"
+    if cuda and gpu.capability < number(least := _of_major("least-capability", cuda) or ""):
         reason = f"CUDA {cuda[0]} supports nothing below {least}, and the card has {wanted}"
         return Finding("no", reason, f"Use a base with a CUDA before {cuda[0]}.")
-    if cuda and cuda < number(first := _of_major("first-cuda", card.capability) or ""):
+    if cuda and cuda < number(first := _of_major("first-cuda", gpu.capability) or ""):
         reason = f"{wanted} needs CUDA {first}, and the image has {dotted(cuda)}"
         return Finding("no", reason, f"Use a base with CUDA {first} or later.")
 
     listed = versions.get("architectures", "")
     if not (targets := _targets(listed)):
         return Finding("unknown", "the image does not say what its torch was compiled for")
-    usable = [target for target in targets if target.runs_on(card.capability)]
+    usable = [target for target in targets if target.runs_on(gpu.capability)]
     if compiled := [target.capability for target in usable if not target.ptx]:
         return Finding("native", f"{wanted} runs the kernels for {dotted(max(compiled))}")
-    fix = f"Use a base, or a build of torch, with kernels for {dotted(card.capability)}."
+    fix = f"Use a base, or a build of torch, with kernels for {dotted(gpu.capability)}."
     if not usable:
         return Finding("no", f"the card has {wanted}, and torch was compiled for {listed}", fix)
     only = f"{wanted} has only the PTX for {dotted(max(each.capability for each in usable))}"

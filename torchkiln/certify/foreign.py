@@ -47,9 +47,9 @@ def certify_foreign(
         )
         base = suite.base.image if suite.base else None
         own = [file.stem.replace("_", "-") for file in workspace_recipes(root)]
-        origin = SpecFacts(base=base or "", certify="cpu", own_recipes=own)
+        spec = SpecFacts(base=base or "", certify="cpu", own_recipes=own)
         bare_base = (lambda: base) if base else None
-        trained = RecipeSuite(suite.image, launcher, mounted, logs, origin, (), bare_base).run(
+        trained = RecipeSuite(suite.image, launcher, mounted, logs, spec, (), bare_base).run(
             recipes
         )
     return [*results, tested.results(trained)]

@@ -23,22 +23,22 @@ _REPEATS = 2
 
 @dataclass(frozen=True)
 class RecipeSuite:
-    subject: str
+    image_name: str
     launcher: Launcher
     job: Job
     """Its command starts `recipes certify`."""
     logs: Path
-    origin: SpecFacts | None = None
+    spec: SpecFacts | None = None
     waivers: Sequence[Waiver] = ()
     bare_base: Callable[[], str] | None = None
     """Gives the image that has the recipes and none of the steps."""
     find_baseline: FindBaseline = lambda hardware: None
 
     def run(self, only: Sequence[str]) -> SuiteRun:
-        rules = self.origin.speed if self.origin else SpeedRules()
+        rules = self.spec.speed if self.spec else SpeedRules()
         names = [name for name in only if name != SPEED_GATE]
         names += speed.recipes_behind(rules) if SPEED_GATE in only else []
-        results = self._launch(f"Training in {self.subject}", self.job, names, "recipes.log")
+        results = self._launch(f"Training in {self.image_name}", self.job, names, "recipes.log")
         results = self._share_blame(results)
         if not results.failures and (not only or {SPEED_GATE, speed.RECIPE} & {*only}):
             wanted = (
@@ -52,7 +52,7 @@ class RecipeSuite:
 
     def _share_blame(self, results: SuiteRun) -> SuiteRun:
         # A workspace's own recipe may fail on the base because it tests what the steps add.
-        own = self.origin.own_recipes if self.origin else []
+        own = self.spec.own_recipes if self.spec else []
         suspects = [
             n for n in optional_failures(results) if n.removesuffix("-duplicate") not in own
         ]
@@ -69,7 +69,7 @@ class RecipeSuite:
             if gate.status != "failed":
                 break
             timed = [c.name for c in results.checks if c.name in speed.recipes_behind(rules)]
-            again = self._launch(f"Timing {self.subject} again", self.job, timed, "speed.log")
+            again = self._launch(f"Timing {self.image_name} again", self.job, timed, "speed.log")
             results = speed.with_repeat(results, again)
             gate = speed.judge_speed(results, rules, baseline)
         return results.model_copy(update={"checks": [*results.checks, gate]})

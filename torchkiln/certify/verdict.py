@@ -69,11 +69,11 @@ def judge(all_results: Sequence[Results]) -> Verdict:
     failures = [check for results in all_results for check in results.failures]
     whole = [(each, check) for each in all_results if not each.partial for check in each.checks]
     level, missing = None, []
-    for candidate, needs in NEEDS.items():
+    for next_level, needs in NEEDS.items():
         missing = [need for need in needs if not any(need.is_met_by(*pair) for pair in whole)]
         if missing or failures:
             break
-        level = candidate
+        level = next_level
     return Verdict(level, failures, missing)
 
 

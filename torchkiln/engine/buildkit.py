@@ -56,23 +56,25 @@ class BuildFailure:
 
 
 def build(
-    engine: Engine, request: BuildRequest, on_instruction: Callable[[Instruction], None]
+    engine: Engine, build_request: BuildRequest, on_instruction: Callable[[Instruction], None]
 ) -> BuildFailure | None:
-    failure = _build_once(engine, request, on_instruction)
-    if failure or not (request.tag and request.cache_from and request.use_cache):
+    failure = _build_once(engine, build_request, on_instruction)
+    if failure or not (build_request.tag and build_request.cache_from and build_request.use_cache):
         return failure
     # BuildKit leaves the layers that it imported out of the image's own notes, so the next runner
     # would build them. Now that they are in the engine's cache, a second pass notes them all.
-    first = engine.image_id(request.tag)
-    again = replace(request, cache_from=(), log=request.log.with_name("second-pass.log"))
+    first = engine.image_id(build_request.tag)
+    again = replace(
+        build_request, cache_from=(), log=build_request.log.with_name("second-pass.log")
+    )
     failure = _build_once(engine, again, lambda instruction: None)
-    if first and first != engine.image_id(request.tag):
+    if first and first != engine.image_id(build_request.tag):
         engine.untag(first)
     return failure
 
 
 def _build_once(
-    engine: Engine, request: BuildRequest, on_instruction: Callable[[Instruction], None]
+    engine: Engine, build_request: BuildRequest, on_instruction: Callable[[Instruction], None]
 ) -> BuildFailure | None:
     announced: dict[str, Instruction] = {}
 
@@ -87,11 +89,15 @@ def _build_once(
         "DOCKER_BUILDKIT": "1",
         "BUILDX_BUILDER": None,  # another builder would not see the engine's images
         "BUILDX_NO_DEFAULT_ATTESTATIONS": "1",
-        **{f"KILN_SECRET_{name}": value for name, value in request.secrets.items()},
+        **{f"KILN_SECRET_{name}": value for name, value in build_request.secrets.items()},
     }
-    request.log.parent.mkdir(parents=True, exist_ok=True)
+    build_request.log.parent.mkdir(parents=True, exist_ok=True)
     outcome = processes.run(
-        _command(engine, request), seconds=request.seconds, env=env, log=request.log, on_line=read
+        _command(engine, build_request),
+        seconds=build_request.seconds,
+        env=env,
+        log=build_request.log,
+        on_line=read,
     )
     if outcome.succeeded:
         return None
@@ -107,26 +113,32 @@ def _build_once(
     return BuildFailure(announced[vertex], "\n".join(printed + ending), outcome.timed_out)
 
 
-def _command(engine: Engine, request: BuildRequest) -> list[str]:
+def _command(engine: Engine, build_request: BuildRequest) -> list[str]:
     options = [
-        ("file", request.dockerfile),
-        ("platform", request.platform),
+        ("file", build_request.dockerfile),
+        ("platform", build_request.platform),
         ("progress", "plain"),
-        ("tag", request.tag),
-        ("target", request.target),
-        ("output", request.export_to and f"type=local,{_field('dest', request.export_to)}"),
-        ("network", request.network or (None if engine.has_bridge else "host")),
+        ("tag", build_request.tag),
+        ("target", build_request.target),
+        (
+            "output",
+            build_request.export_to and f"type=local,{_field('dest', build_request.export_to)}",
+        ),
+        ("network", build_request.network or (None if engine.has_bridge else "host")),
         # The image notes which step made each layer, so it can serve as a cache once published.
-        ("build-arg", request.tag and "BUILDKIT_INLINE_CACHE=1"),
-        *(("cache-from", image) for image in request.cache_from if request.use_cache),
-        *(("build-arg", f"{name}={value}") for name, value in request.arguments.items()),
-        *(("label", f"{name}={value}") for name, value in request.labels.items()),
-        *(("secret", f"id={name},env=KILN_SECRET_{name}") for name in request.secrets),
-        *(("secret", f"id={n},{_field('src', path)}") for n, path in request.secret_files.items()),
+        ("build-arg", build_request.tag and "BUILDKIT_INLINE_CACHE=1"),
+        *(("cache-from", image) for image in build_request.cache_from if build_request.use_cache),
+        *(("build-arg", f"{name}={value}") for name, value in build_request.arguments.items()),
+        *(("label", f"{name}={value}") for name, value in build_request.labels.items()),
+        *(("secret", f"id={name},env=KILN_SECRET_{name}") for name in build_request.secrets),
+        *(
+            ("secret", f"id={n},{_field('src', path)}")
+            for n, path in build_request.secret_files.items()
+        ),
     ]
     flags = [f"--{name}={value}" for name, value in options if value]
-    flags += [] if request.use_cache else ["--no-cache"]
-    return [buildkit_client(), "build", *flags, str(request.context)]
+    flags += [] if build_request.use_cache else ["--no-cache"]
+    return [buildkit_client(), "build", *flags, str(build_request.context)]
 
 
 def _field(name: str, path: Path) -> str:

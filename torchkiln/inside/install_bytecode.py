@@ -72,9 +72,9 @@ def _load(entry: Path) -> list[bytes | None] | None:
 
 def _store(entry: Path, codes: list[bytes | None]) -> None:
     """Other builds read the cache at the same time."""
-    draft = entry.with_name(f"{uuid.uuid4().hex}.partial")
-    draft.write_bytes(marshal.dumps(codes))
-    draft.replace(entry)
+    temporary = entry.with_name(f"{uuid.uuid4().hex}.partial")
+    temporary.write_bytes(marshal.dumps(codes))
+    temporary.replace(entry)
 
 
 def _forget_unused(cache: Path) -> None:

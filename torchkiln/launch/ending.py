@@ -35,9 +35,9 @@ class Ending:
             return f"The job ran past its limit of {job.seconds} s, and was ended."
         if self.node is None:
             return self.remark
-        subject = f"Node {self.node} of {job.nodes}" if job.nodes > 1 else "The command"
+        who = f"Node {self.node} of {job.nodes}" if job.nodes > 1 else "The command"
         hint = self.remark or _HINTS.get(self.status, "")
-        return f"{subject} exited with status {self.status}. {hint}".rstrip()
+        return f"{who} exited with status {self.status}. {hint}".rstrip()
 
 
 TIME_IS_UP = Ending(_TIMED_OUT, timed_out=True)

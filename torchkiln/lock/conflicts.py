@@ -33,11 +33,11 @@ class Unresolvable(BadInput):
 
 
 def would_replace(
-    subject: str, name: str, environment: Environment, where: Location, detail: str = ""
+    asker: str, name: str, environment: Environment, where: Location, detail: str = ""
 ) -> BadInput:
     name = environment.provider(name)
     return BadInput(
-        f"{subject}, but the base ships {name} {environment.installed[name].version}.",
+        f"{asker}, but the base ships {name} {environment.installed[name].version}.",
         "Installing it would replace the base's own build. Choose a version that fits, build "
         f"from source with `build: {{isolation: false}}`, or allow it with `replace: [{name}]`.",
         where=where,
@@ -58,7 +58,7 @@ def explain(
         key=lambda each: _position(each.name, text),
         default=None,
     )
-    subject, where = (culprit.text, culprit.where) if culprit else ("This step", step)
+    asker, where = (culprit.text, culprit.where) if culprit else ("This step", step)
     detail = tail(output, 14)
 
     if built := re.search(r"Failed to (?:download and )?build `([^`]+)`", text):
@@ -68,18 +68,18 @@ def explain(
         return BadInput(cause, fix, where=where, detail=detail)
     for restriction, guard in guards.items():
         if restriction in text:
-            return BadInput(f"{subject} {guard.cause}", guard.fix, where=where, detail=detail)
+            return BadInput(f"{asker} {guard.cause}", guard.fix, where=where, detail=detail)
     for needed in re.finditer(_NEED, text):
         name, specifier = needed[1], needed[2].rstrip(".,")
         if environment.is_protected(name) and not _is_met(name, specifier, environment):
-            needs = f"{subject} needs {name}{specifier}"
+            needs = f"{asker} needs {name}{specifier}"
             return would_replace(needs, name, environment, where, detail)
     for guard in guards.values():
         if _position(guard.package, text) >= 0:
-            return BadInput(f"{subject} {guard.cause}", guard.fix, where=where, detail=detail)
+            return BadInput(f"{asker} {guard.cause}", guard.fix, where=where, detail=detail)
     target = environment.target
     return Unresolvable(
-        f"{subject} cannot be resolved for Python {target.python} on {target.platform}.",
+        f"{asker} cannot be resolved for Python {target.python} on {target.platform}.",
         "Check its name and version, and the requirements that it conflicts with.",
         where=where,
         detail=detail,

@@ -29,7 +29,7 @@ PARALLEL_DOWNLOADS = 8
 @dataclass(frozen=True)
 class Fetcher:
     settings: Settings
-    request: PipRequest
+    pip_request: PipRequest
     """The step on whose behalf we fetch; it has the indexes and the credentials."""
 
     @property
@@ -38,7 +38,7 @@ class Fetcher:
 
     @cached_property
     def client(self) -> IndexClient:
-        return IndexClient(host_indexes(self.settings.ca_bundle).extended(self.request))
+        return IndexClient(host_indexes(self.settings.ca_bundle).extended(self.pip_request))
 
     @cached_property
     def downloader(self) -> Downloader:
@@ -66,11 +66,11 @@ class Fetcher:
         )
 
     def fetch(self, name: str, origin: Origin) -> Path:
-        where = self.request.where
+        where = self.pip_request.where
         if origin.kind == "path":
             # A changed file makes the lock stale, so what is there is what was locked.
             return next(
-                w.path for w in self.request.wanted if w.path and w.address == origin.address
+                w.path for w in self.pip_request.wanted if w.path and w.address == origin.address
             )
         if origin.file and origin.sha256:
             if stored := self.store.find(origin.sha256, origin.file):
@@ -91,11 +91,13 @@ class Fetcher:
         )
 
     def _clone(self, origin: Origin, folder: Path) -> None:
-        GitSource.parse(self._url(origin), self.request.where).clone(origin.commit or "", folder)
+        GitSource.parse(self._url(origin), self.pip_request.where).clone(
+            origin.commit or "", folder
+        )
 
     def _url(self, origin: Origin) -> str:
         """The spec has the credentials that the lock leaves out."""
-        for wanted in self.request.wanted:
+        for wanted in self.pip_request.wanted:
             if wanted.url and wanted.address == origin.address:
                 return expand_variables(wanted.url, wanted.where)
         return origin.address or ""

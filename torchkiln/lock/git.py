@@ -67,8 +67,8 @@ class GitSource:
             # Credentials go by rewriting, so that they reach neither argv nor .git/config.
             env |= {
                 "GIT_CONFIG_COUNT": "1",
-                "GIT_CONFIG_KEY_0": f"url.{_origin(self.remote)}.insteadOf",
-                "GIT_CONFIG_VALUE_0": _origin(self._plain),
+                "GIT_CONFIG_KEY_0": f"url.{_server_url(self.remote)}.insteadOf",
+                "GIT_CONFIG_VALUE_0": _server_url(self._plain),
             }
         outcome = processes.run(["git", *arguments], seconds=_SECONDS, env=env, cwd=folder)
         if not outcome.succeeded:
@@ -81,6 +81,6 @@ class GitSource:
         return outcome.output
 
 
-def _origin(url: str) -> str:
+def _server_url(url: str) -> str:
     parts = urlsplit(url)
     return f"{parts.scheme}://{parts.netloc}/"

@@ -26,16 +26,16 @@ class Indexes:
     client_certificate: str | None
     proxy: str | None
 
-    def extended(self, request: PipRequest) -> "Indexes":
+    def extended(self, pip_request: PipRequest) -> "Indexes":
         def expanded(urls: list[str]) -> tuple[str, ...]:
-            return tuple(_as_url(expand_variables(url, request.where)) for url in urls)
+            return tuple(_as_url(expand_variables(url, pip_request.where)) for url in urls)
 
-        main = expanded([request.index]) if request.index else self.urls[:1]
+        main = expanded([pip_request.index]) if pip_request.index else self.urls[:1]
         return replace(
             self,
-            urls=(*main, *self.urls[1:], *expanded(request.extra_indexes)),
-            find_links=self.find_links + expanded(request.find_links),
-            trusted_hosts=(*self.trusted_hosts, *request.trusted_hosts),
+            urls=(*main, *self.urls[1:], *expanded(pip_request.extra_indexes)),
+            find_links=self.find_links + expanded(pip_request.find_links),
+            trusted_hosts=(*self.trusted_hosts, *pip_request.trusted_hosts),
         )
 
 

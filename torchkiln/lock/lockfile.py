@@ -50,13 +50,13 @@ def _resolution_inputs(step: LockedStep) -> object:
     if isinstance(step, UninstallStep):
         return {"uninstall": step.uninstall}
     assert isinstance(step, PipStep), "the other locked kind"
-    request = step.request
-    places = [request.index or "", *request.extra_indexes, *request.find_links]
+    pip_request = step.request
+    places = [pip_request.index or "", *pip_request.extra_indexes, *pip_request.find_links]
     return {
-        "wanted": [[w.text, sorted(w.hashes), path_digest(w)] for w in request.wanted],
-        "constraints": [constraint.text for constraint in request.constraints],
+        "wanted": [[w.text, sorted(w.hashes), path_digest(w)] for w in pip_request.wanted],
+        "constraints": [constraint.text for constraint in pip_request.constraints],
         "places": [without_userinfo(url).removeprefix(step.where.root.as_uri()) for url in places],
-        "prereleases": request.prereleases,
+        "prereleases": pip_request.prereleases,
         "dependencies": step.dependencies,
         "build": options_checksum(step),
     }

@@ -82,7 +82,9 @@ class Newest:
     ) -> tuple[str, str | None]:
         """The reason, and the ways out unless it is just the lock that keeps an older version."""
         accept = f"To accept {later.version(name)}, ask for `{name}<={_public(later, name)}`."
-        wanted = self._asked.get(name) or Wanted(name, self.resolver.fetcher.request.where, name)
+        wanted = self._asked.get(name) or Wanted(
+            name, self.resolver.fetcher.pip_request.where, name
+        )
         exact = replace(wanted, text=f"{wanted.named(name)}=={best.public}")
         alone = replace(self.problem, requirements=[exact.text], preferences=solution.versions)
         try:

@@ -41,12 +41,15 @@ class PipSection:
     run_job: RunJob
 
     def lock(self) -> Section:
-        request = self.step.request
+        pip_request = self.step.request
         for wanted in self._wanted:
             self._refuse_replacing(wanted)
         settled, asked = self._settle()
         named = {*settled, *(wanted.name for wanted in self._wanted)}
-        limits = [*request.constraints, *(each for each in self.earlier if each.name not in named)]
+        limits = [
+            *pip_request.constraints,
+            *(each for each in self.earlier if each.name not in named),
+        ]
         limits = [each for each in limits if each.specifier and self._applies(each)]
         problem = Problem(
             self.environment,
@@ -74,7 +77,7 @@ class PipSection:
         # Two packages of one module cannot both stay, so the vendor's makes way.
         displaced = {self.environment.provider(p.name) for p in added} - {p.name for p in added}
         return Section(
-            requested=[wanted.text for wanted in request.wanted],
+            requested=[wanted.text for wanted in pip_request.wanted],
             added=[self._noting_replacement(package) for package in added],
             removed=sorted(displaced),
             relies_on=solution.relies_on,
@@ -85,9 +88,9 @@ class PipSection:
     @property
     def _asks_for_cpu(self) -> bool:
         """Only the step itself can: neither a parent nor this machine's own indexes do."""
-        request = self.step.request
-        versions = [each.specifier for each in (*self._wanted, *request.constraints)]
-        places = [request.index or "", *request.extra_indexes, *request.find_links]
+        pip_request = self.step.request
+        versions = [each.specifier for each in (*self._wanted, *pip_request.constraints)]
+        places = [pip_request.index or "", *pip_request.extra_indexes, *pip_request.find_links]
         return any("+cpu" in text for text in versions) or any(
             "cpu" in urlsplit(url).path.split("/") for url in places
         )
@@ -184,8 +187,8 @@ class PipSection:
         if self.environment.is_protected(name):
             fits = self.environment.satisfies(Requirement(f"{name}{wanted.specifier}"))
             if wanted.address or self.step.build or not fits:
-                subject = f"This step asks for {wanted.text}"
-                raise would_replace(subject, name, self.environment, wanted.where)
+                asker = f"This step asks for {wanted.text}"
+                raise would_replace(asker, name, self.environment, wanted.where)
 
     def _check_platform(self, wheel: str, wanted: Wanted) -> None:
         target = self.environment.target

@@ -44,7 +44,7 @@ class Resolver:
         return self.download(self.solve(problem, wanted), problem.environment.target)
 
     def solve(self, problem: Problem, wanted: Sequence[Wanted] = ()) -> Solution:
-        environment, where = problem.environment, self.fetcher.request.where
+        environment, where = problem.environment, self.fetcher.pip_request.where
         pins = {name: package.version for name, package in self.pins.items()}
         preferences = {**pins, **dict.fromkeys(self.upgrades, ""), **problem.preferences}
         problem = replace(problem, preferences=preferences)
@@ -142,7 +142,7 @@ class Resolver:
         if pin and _still_fits(pin, choice, target):
             return LockedPackage(name=name, version=pin.version, origin=pin.origin)
         path = self.fetcher.downloader.download(
-            choice.url, choice.sha256, self.fetcher.request.where
+            choice.url, choice.sha256, self.fetcher.pip_request.where
         )
         origin = Origin(file=path.name, sha256=path.parent.name)
         return LockedPackage(name=name, version=choice.version, origin=origin)

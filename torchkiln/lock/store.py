@@ -22,10 +22,10 @@ class WheelStore:
     def add(self, name: str, chunks: Iterable[bytes], expected: str | None, where: object) -> Path:
         self.root.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(dir=self.root, prefix=".", suffix=".partial") as scratch:
-            draft = Path(scratch) / "draft"
-            with draft.open("wb") as file:
+            temporary = Path(scratch) / "temporary"
+            with temporary.open("wb") as file:
                 file.writelines(chunks)
-            sha256 = hash_file(draft)
+            sha256 = hash_file(temporary)
             if expected and sha256 != expected:
                 raise Failed(
                     f"{name} has the SHA-256 {sha256}, but {expected} was expected.",
@@ -35,7 +35,7 @@ class WheelStore:
                 )
             path = self.root / "files" / sha256 / name
             path.parent.mkdir(parents=True, exist_ok=True)
-            return draft.replace(path)
+            return temporary.replace(path)
 
     def folder(self, kind: str, key: str, make: Callable[[Path], None]) -> Path:
         """The folder kept under `key`. `make` is called if it is not there yet."""
@@ -43,6 +43,6 @@ class WheelStore:
         if not path.exists():
             with exclusive(self.root / "locks" / key, f"{kind}/{key[:12]}"):
                 if not path.exists():
-                    with staged(path) as draft:
-                        make(draft)
+                    with staged(path) as temporary:
+                        make(temporary)
         return path

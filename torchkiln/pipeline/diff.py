@@ -18,16 +18,16 @@ from torchkiln.publish.tags import is_release
 from torchkiln.spec.variant import Variant
 
 
-def snapshot(run: Run, subject: str) -> Snapshot:
-    if Path(subject).is_file():
-        return Snapshot.of_lock(Lock.parse(Path(subject).read_bytes(), subject))
-    if subject.endswith(".json"):
-        raise BadInput(f"There is no lock file {subject}.", "Check the path.")
-    if "/" in subject or "@" in subject or is_release(subject):
-        return Snapshot.of_release(verify_reference(run.services, subject))
-    first, *others = run.workspace.select(subject)
+def snapshot(run: Run, argument: str) -> Snapshot:
+    if Path(argument).is_file():
+        return Snapshot.of_lock(Lock.parse(Path(argument).read_bytes(), argument))
+    if argument.endswith(".json"):
+        raise BadInput(f"There is no lock file {argument}.", "Check the path.")
+    if "/" in argument or "@" in argument or is_release(argument):
+        return Snapshot.of_release(verify_reference(run.services, argument))
+    first, *others = run.workspace.select(argument)
     if others:
-        raise BadInput(f"{subject} has several variants.", f"Name one, such as {first}.")
+        raise BadInput(f"{argument} has several variants.", f"Name one, such as {first}.")
     return _of_variant(run.services, first)
 
 

@@ -61,7 +61,7 @@ def _render(template: str, image: str) -> str:
 
 def _own_source() -> str | None:
     """What installs this very torchkiln on another machine, if it came from a git server."""
-    origin = json.loads(metadata.distribution("torchkiln").read_text("direct_url.json") or "{}")
-    if origin.get("vcs_info", {}).get("vcs") != "git" or origin["url"].startswith("file:"):
+    direct_url = json.loads(metadata.distribution("torchkiln").read_text("direct_url.json") or "{}")
+    if direct_url.get("vcs_info", {}).get("vcs") != "git" or direct_url["url"].startswith("file:"):
         return None
-    return f"git+{without_userinfo(origin['url'])}@{origin['vcs_info']['commit_id']}"
+    return f"git+{without_userinfo(direct_url['url'])}@{direct_url['vcs_info']['commit_id']}"

@@ -20,20 +20,20 @@ _SELECTOR = re.compile(rf"({PATH_COMPONENT})(?::({TAG})|@({DIGEST}))?")
 
 
 def mirror_all(
-    run: Run, to: str, origin: str | None, current: bool, key: str | None
+    run: Run, to: str, from_: str | None, current: bool, key: str | None
 ) -> list[Mirrored]:
     """A place is a folder or a registry's prefix, and has a repository for each image."""
     target = _place(to, "--to")
-    source = registry_prefix(run.services) if origin is None else _place(origin, "--from")
+    source = registry_prefix(run.services) if from_ is None else _place(from_, "--from")
     if source == target:
         raise BadInput(f"{target} is both the source and the target.", "Choose another --to.")
     trusted = None if key is None else public_key(run.services, key)
     selectors = [_selector(text) for text in run.options.image]
     done, copier = [], Copier()
     for name, wanted in selectors or [(name, None) for name in _published(run, source)]:
-        subject = f"{name}:{wanted}" if wanted else name
-        with run.recording_failure(subject):
-            with terminal.progress(f"Mirroring {subject}") as copier.report:
+        selection = f"{name}:{wanted}" if wanted else name
+        with run.recording_failure(selection):
+            with terminal.progress(f"Mirroring {selection}") as copier.report:
                 job = Mirror(
                     _store(run.services, source, name),
                     _store(run.services, target, name),

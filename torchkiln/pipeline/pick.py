@@ -74,7 +74,7 @@ def pools_of(services: Services, pool: str, gpu: str, driver: str, capability: s
 def constraints_of(
     services: Services, pools: list[Pool], wanted_platform: str, level: str, native: bool
 ) -> Constraints:
-    implied = next((pool.card.platform for pool in pools if pool.card.platform), None)
+    implied = next((pool.gpu_model.platform for pool in pools if pool.gpu_model.platform), None)
     values = {"level": level, "platform": wanted_platform or implied or platform.machine().lower()}
     flags = _checked(services, _Flags, values)
     return Constraints(pools, flags.platform, flags.level, native)

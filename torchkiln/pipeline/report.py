@@ -21,7 +21,7 @@ from torchkiln.spec.variant import Variant
 
 @dataclass(frozen=True)
 class Report:
-    subject: ReportData
+    data: ReportData
     file: Path
 
 
@@ -31,8 +31,8 @@ def reports_of_variants(run: Run) -> list[Report]:
     for variant in run.selected_or(lambda variant: bool(read_results(variant))):
         if results := read_results(variant):
             cautions = _staleness(run.services, variant, results)
-            subject = ReportData(str(variant), results, variant.certify, _facts(results), cautions)
-            reports.append(Report(subject, variant.output.report))
+            data = ReportData(str(variant), results, variant.certify, _facts(results), cautions)
+            reports.append(Report(data, variant.output.report))
         elif str(variant) not in run.failures:
             with run.recording_failure(str(variant)):
                 raise Failed(f"{variant} has no results.", f"Run `invoke test --image {variant}`.")
@@ -55,8 +55,8 @@ def report_of_release(services: Services, reference: str, key: str | None) -> Re
     cautions = [f"This release was {verified.held}"] if verified.held else []
     if not verified.authenticated:
         cautions.append("Nothing was authenticated: no key was given to check a signature with.")
-    subject = ReportData(title, list(results.values()), facts=facts, cautions=cautions)
-    return Report(subject, build_folder(services.root) / _file_name(subject))
+    data = ReportData(title, list(results.values()), facts=facts, cautions=cautions)
+    return Report(data, build_folder(services.root) / _file_name(data))
 
 
 def reports_of_folder(folder: Path) -> list[Report]:
@@ -64,17 +64,17 @@ def reports_of_folder(folder: Path) -> list[Report]:
     by_content: dict[str | None, list[Results]] = {}
     for results in read_folder(folder):
         by_content.setdefault(results.content_id, []).append(results)
-    subjects = [
+    pages = [
         ReportData(_title(group) or folder.resolve().name, group, _needs(group), _facts(group))
         for group in by_content.values()
     ]
-    alone = len(subjects) == 1
-    return [Report(s, folder / ("report.html" if alone else _file_name(s))) for s in subjects]
+    alone = len(pages) == 1
+    return [Report(s, folder / ("report.html" if alone else _file_name(s))) for s in pages]
 
 
 def write_reports(reports: list[Report], out: Path | None, summary: Path | None) -> list[Report]:
     if out and (out.is_dir() or out.suffix.lower() not in (".html", ".htm")):
-        reports = [replace(each, file=out / _file_name(each.subject)) for each in reports]
+        reports = [replace(each, file=out / _file_name(each.data)) for each in reports]
     elif out and len(reports) > 1:
         raise BadInput(
             f"There are {len(reports)} reports, and {out} is one file.", "Name a folder."
@@ -82,10 +82,10 @@ def write_reports(reports: list[Report], out: Path | None, summary: Path | None)
     elif out:
         reports = [replace(each, file=out) for each in reports]
     for report in reports:
-        write_atomically(report.file, as_html(report.subject))
+        write_atomically(report.file, as_html(report.data))
     if summary:
         with summary.open("a", encoding="utf-8") as file:  # CI shares it between commands
-            file.write("".join(as_markdown(report.subject) for report in reports))
+            file.write("".join(as_markdown(report.data) for report in reports))
     return reports
 
 
@@ -117,7 +117,7 @@ def _facts(results: list[Results]) -> dict[str, str]:
     return {name: value for name, value in facts.items() if value}
 
 
-def _file_name(subject: ReportData) -> str:
-    content = subject.facts.get("Content", "").partition(":")[2][:8]
-    words = re.findall(r"[A-Za-z0-9_.]+", f"report {subject.title[-150:]} {content}")
+def _file_name(data: ReportData) -> str:
+    content = data.facts.get("Content", "").partition(":")[2][:8]
+    words = re.findall(r"[A-Za-z0-9_.]+", f"report {data.title[-150:]} {content}")
     return f"{'-'.join(words)}.html"

@@ -97,14 +97,14 @@ class Run:
         return {variant: done[variant] for variant in variants if variant in done}
 
     @contextmanager
-    def recording_failure(self, subject: str) -> Iterator[None]:
+    def recording_failure(self, name: str) -> Iterator[None]:
         try:
             with explaining_system_errors():
                 yield
         except KilnError as error:
             if all(str(error) != str(known) for known in list(self.failures.values())):
                 terminal.say(f"\n{error}\n", "red")
-            self.failures[subject] = error
+            self.failures[name] = error
 
     @cached_property
     def _arguments(self) -> dict[str, str]:

@@ -96,6 +96,6 @@ def _read(store: Store, tag: str, image: RemoteImage, key: PublicKey | None) -> 
         raise Failed(f"Its checks do not earn the level `{certificate.level}` that it claims.")
     if key and not signature:
         raise Failed("It is not signed.")
-    if key and (objection := key.objection(content, signature)):
-        raise Failed(f"Its signature is not from {key.source}, or not of this text: {objection}.")
+    if key and (rejection := key.rejection(content, signature)):
+        raise Failed(f"Its signature is not from {key.source}, or not of this text: {rejection}.")
     return Evidence(tag, certificate, files)

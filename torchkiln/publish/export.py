@@ -22,7 +22,7 @@ def save_evidence(verified: Verified, folder: Path) -> list[Path]:
         (folder / name).unlink(missing_ok=True)
     for name, blob in files.items():
         if blob:
-            with staged(folder / name) as draft, draft.open("wb") as file:
+            with staged(folder / name) as temporary, temporary.open("wb") as file:
                 file.writelines(blob.chunks())
     return [folder / name for name, blob in files.items() if blob]
 

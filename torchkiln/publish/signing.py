@@ -27,7 +27,7 @@ class PublicKey:
     pem: str | None = None
     """The key itself, where `source` names only the private key that it came from."""
 
-    def objection(self, content: bytes, signature: bytes) -> str | None:
+    def rejection(self, content: bytes, signature: bytes) -> str | None:
         """Why `signature` is not this key's over `content`; None if it is."""
         if not _is_plain_bundle(signature):
             return "it is not a Sigstore bundle made with a key"
@@ -79,8 +79,8 @@ class SigningKey:
             if not outcome.succeeded:
                 raise Failed(f"cosign could not sign with {self.source}.", detail=_problem(outcome))
             signature = (folder / "bundle").read_bytes()
-        if objection := self.public.objection(content, signature):
-            cause = f"cosign made a signature that would not be accepted: {objection}."
+        if rejection := self.public.rejection(content, signature):
+            cause = f"cosign made a signature that would not be accepted: {rejection}."
             raise Failed(cause, "Use cosign 3.")
         return signature
 

@@ -63,7 +63,7 @@ class _Session(requests.Session):
 class Connection:
     def __init__(self, host: str, insecure: Collection[str] = (), ca_bundle: Path | None = None):
         self.host = host
-        self._origin = f"https://{address_of(host)}"
+        self._base_url = f"https://{address_of(host)}"
         self._may_use_http = may_speak_http(host, insecure)
         docker_ca = Path("/etc/docker/certs.d") / host / "ca.crt"
         self._verify = str(docker_ca) if docker_ca.is_file() else ca_bundle and str(ca_bundle)
@@ -82,15 +82,15 @@ class Connection:
         """Return a success, or a 404 where one may occur. An error never counts as absence."""
         if self._may_use_http:
             self._choose_scheme()
-        url = urljoin(self._origin, path)
-        ours = url.startswith(f"{self._origin}/")
+        url = urljoin(self._base_url, path)
+        ours = url.startswith(f"{self._base_url}/")
 
         def send() -> requests.Response:
             login = {"Authorization": self._authorization if ours else None}
             return self._send(method, url, headers={**(headers or {}), **login}, **options)
 
         response = send()
-        if response.status_code == 401 and response.url.startswith(f"{self._origin}/"):
+        if response.status_code == 401 and response.url.startswith(f"{self._base_url}/"):
             self._authorization = authorization(self.host, response, self._send)
             response = send()
         if response.ok or (may_be_absent and response.status_code == 404):
@@ -135,10 +135,12 @@ class Connection:
         self._may_use_http = False
         try:
             timeout = CONNECT_SECONDS, SILENCE_SECONDS
-            self._session.head(f"{self._origin}/v2/", timeout=timeout, verify=self._verify or True)
+            self._session.head(
+                f"{self._base_url}/v2/", timeout=timeout, verify=self._verify or True
+            )
         except requests.RequestException as error:
             if "CERTIFICATE_VERIFY_FAILED" not in str(error):
-                self._origin = f"http://{self.host}"
+                self._base_url = f"http://{self.host}"
 
     def _send(
         self, method: str, url: str, streamed: bool = False, **options: Any

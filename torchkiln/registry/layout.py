@@ -50,11 +50,11 @@ class Layout(Store):
         path = self._path(blob.digest)
         if path.is_file() and hash_file(path) == path.name:
             return
-        with staged(path) as draft:
+        with staged(path) as temporary:
             if sibling:
-                link_or_copy(sibling._path(blob.digest), draft)
+                link_or_copy(sibling._path(blob.digest), temporary)
                 return
-            with draft.open("wb") as file:
+            with temporary.open("wb") as file:
                 file.writelines(blob.chunks())
                 file.flush()
                 os.fsync(file.fileno())

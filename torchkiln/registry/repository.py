@@ -65,7 +65,7 @@ class Repository(Store):
 
     def upload(self, blob: Blob, sibling: Self | None = None) -> None:
         request = self._connection.request
-        donor = sibling or blob.origin
+        donor = sibling or blob.source
         mount = {}
         if isinstance(donor, Repository) and donor.reference.host == self.reference.host:
             mount = {"mount": blob.digest, "from": donor.reference.repository}

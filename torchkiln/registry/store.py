@@ -51,7 +51,7 @@ class Blob:
     size: int
     chunks: Callable[[], Iterable[bytes]]
     """Begins anew at each call, so that an upload can be tried again."""
-    origin: "Store | None" = None
+    source: "Store | None" = None
 
     @classmethod
     def of(cls, content: bytes) -> Self:

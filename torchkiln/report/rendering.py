@@ -22,15 +22,15 @@ _UNPRINTABLE = re.compile(
 _MOST_IN_PAGE, _MOST_IN_SUMMARY = 20_000, 400  # characters of one text
 
 
-def as_html(subject: ReportData) -> str:
+def as_html(data: ReportData) -> str:
     style = (_FOLDER / "style.css").read_text()
     style_hash = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
     template = _environment(html=True).get_template("page.html.j2")
-    return template.render(subject=subject, style=Markup(style), style_hash=style_hash)
+    return template.render(data=data, style=Markup(style), style_hash=style_hash)
 
 
-def as_markdown(subject: ReportData) -> str:
-    return _environment(html=False).get_template("summary.md.j2").render(subject=subject)
+def as_markdown(data: ReportData) -> str:
+    return _environment(html=False).get_template("summary.md.j2").render(data=data)
 
 
 @cache

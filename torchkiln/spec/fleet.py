@@ -66,7 +66,7 @@ class Pool(Strict):
         return respelled
 
     @model_validator(mode="after")
-    def _know_the_card(self) -> Self:
+    def _check_gpu_is_known(self) -> Self:
         if not (self.capability or find_gpu(self.gpu)):
             raise problem(
                 f"torchkiln does not know the card {self.gpu[:200]!r}",
@@ -77,12 +77,12 @@ class Pool(Strict):
         return self
 
     @property
-    def card(self) -> GpuModel:
-        card = find_gpu(self.gpu) or GpuModel(self.gpu, ())
+    def gpu_model(self) -> GpuModel:
+        known = find_gpu(self.gpu) or GpuModel(self.gpu, ())
         return replace(
-            card,
-            capability=number(self.capability or "") or card.capability,
-            data_centre=card.data_centre if self.data_centre is None else self.data_centre,
+            known,
+            capability=number(self.capability or "") or known.capability,
+            data_centre=known.data_centre if self.data_centre is None else self.data_centre,
         )
 
     def __str__(self) -> str:

@@ -36,7 +36,7 @@ def dotted(parts: Number) -> str:
 
 
 def find_gpu(name: str) -> GpuModel | None:
-    return _CARDS.get(_key(name))
+    return _GPU_MODELS.get(_key(name))
 
 
 def _key(name: str) -> str:
@@ -45,14 +45,14 @@ def _key(name: str) -> str:
     return " ".join(word for word in re.findall(r"\w+", spaced) if not _TRIM.fullmatch(word))
 
 
-_CARDS = {
+_GPU_MODELS = {
     _key(name): GpuModel(
         name,
         number(capability),
         data_centre=kind == "data-centre",
-        platform="linux/arm64" if name in NVIDIA["cards"]["with-arm-cpu"] else None,
+        platform="linux/arm64" if name in NVIDIA["gpus"]["with-arm-cpu"] else None,
     )
     for kind in ("data-centre", "other")
-    for capability, names in NVIDIA["cards"][kind].items()
+    for capability, names in NVIDIA["gpus"][kind].items()
     for name in names
 }

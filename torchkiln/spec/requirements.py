@@ -102,14 +102,14 @@ class PipRequest:
 
 
 def read_request(items: list[str], indexes: list[str], where: Location) -> PipRequest:
-    request = PipRequest(where)
-    request.extra_indexes += [_address(index, where.at("indexes")) for index in indexes]
+    pip_request = PipRequest(where)
+    pip_request.extra_indexes += [_address(index, where.at("indexes")) for index in indexes]
     for position, item in enumerate(items):
         place = where.at("pip", position)
         for _, line in _logical_lines(item):
             for part in _split(line, place):
-                request.add(part, place, request.wanted)
-    return request
+                pip_request.add(part, place, pip_request.wanted)
+    return pip_request
 
 
 def _address(value: str, where: Location) -> str:

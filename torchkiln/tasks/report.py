@@ -49,9 +49,9 @@ def report(
     )
     rows = [
         {
-            "title": each.subject.title,
-            "verdict": each.subject.conclusion.headline,
-            "level": each.subject.verdict.level,
+            "title": each.data.title,
+            "verdict": each.data.conclusion.headline,
+            "level": each.data.verdict.level,
             "file": os.path.relpath(each.file),
         }
         for each in written

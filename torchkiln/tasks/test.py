@@ -57,8 +57,8 @@ def test(
 
     def collect(name: str, results: list[Results], verdict: Verdict) -> None:
         suites = [each.model_dump(mode="json") for each in results]
-        subject = {key: getattr(results[0], key) for key in ("image", "variant", "reference")}
-        reports.append({**subject, "level": verdict.level, "results": suites})
+        identity = {key: getattr(results[0], key) for key in ("image", "variant", "reference")}
+        reports.append({**identity, "level": verdict.level, "results": suites})
 
     if fabric and fabric not in get_args(Fabric):
         raise BadInput(f"There is no fabric {fabric!r}.", suggest(fabric, get_args(Fabric)))

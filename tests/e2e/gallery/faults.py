@@ -166,7 +166,7 @@ FAULTS = {
         "no-secrets", "/opt/login holds a GitHub token", "rm /opt/login", inheritable=False
     ),
     "13-too-old-a-driver": Fault("fleet-driver-fits", "470.57", inheritable=False),
-    "14-no-kernels-for-the-card": Fault("fleet-has-kernels", "B200", inheritable=False),
+    "14-no-kernels-for-the-gpu": Fault("fleet-has-kernels", "B200", inheritable=False),
     "15-no-library-for-the-fabric": Fault(
         "fleet-fabric-is-supported",
         "old has infiniband, and the loader finds no",

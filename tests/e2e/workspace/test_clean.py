@@ -40,13 +40,13 @@ def test_it_takes_what_no_workspace_needs_and_nothing_else(
     docker("tag", small_base, foreign := f"torchkiln/{own_name}:default-0123456789abcdef")
     stopped = ["run", "--network=none", "--label=torchkiln.temporary=1", "--name", own_name]
     docker(*stopped, ids["old"], "timeout", "60", "ls")
-    draft = ours.write(f"images/{own_name}/.0a1b.partial", "half a lock")
+    temporary = ours.write(f"images/{own_name}/.0a1b.partial", "half a lock")
     wheel = Kiln(home).write(f"store/files/{'0' * 64}/unused.whl", "12345")
     others = [ours.write("build/lib/app/Dockerfile", "FROM x"), Kiln(home).write("store/notes", "")]
 
     try:
         planned = ours("clean", "--dry-run", "--json").json
-        assert draft.exists()
+        assert temporary.exists()
         assert ids["old"] in images_named(engine, own_name)
         assert ours("clean", "--json").json == planned | {"dry_run": False}
     finally:
@@ -57,7 +57,7 @@ def test_it_takes_what_no_workspace_needs_and_nothing_else(
     assert 1_000_000 < sizes["image"] < 3_000_000
     assert images_named(engine, own_name) == {ids["shared"], ids["new"], engine.image_id(foreign)}
     assert not was_left
-    assert not any(path.exists() for path in (draft, wheel, ours.root / "build" / own_name))
+    assert not any(path.exists() for path in (temporary, wheel, ours.root / "build" / own_name))
     assert all(path.exists() for path in [*others, theirs.root / "build" / own_name])
     assert "nothing to free" in ours("clean").out
     assert "is up to date" in theirs("build").err

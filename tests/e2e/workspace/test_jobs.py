@@ -33,7 +33,7 @@ def spec(start, command):
     return f"{start}\ncertify: cpu\nsteps:\n  - run: |\n      {command}\n"
 
 
-def test_images_build_side_by_side_and_a_failure_stops_only_its_children(
+def test_images_build_in_parallel_and_a_failure_stops_only_its_children(
     kiln, engine, small_base, own_name, meeting
 ):
     good, bad, child, orphan = (f"{own_name}-{each}" for each in ("a", "b", "c", "d"))

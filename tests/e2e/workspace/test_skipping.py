@@ -29,7 +29,7 @@ def forget(kiln, engine, name):
 
 
 @pytest.fixture
-def passes_over(kiln, own_name, monkeypatch):
+def skips(kiln, own_name, monkeypatch):
     def ask(*tasks, **settings):
         with monkeypatch.context() as patch:
             for name, value in (kiln.env | settings).items():
@@ -41,9 +41,9 @@ def passes_over(kiln, own_name, monkeypatch):
     return ask
 
 
-def test_a_chain_reports_the_release_and_does_nothing(published, engine, own_name, passes_over):
+def test_a_chain_reports_the_release_and_does_nothing(published, engine, own_name, skips):
     [release] = published("push", "--json").json
-    assert not passes_over()  # the engine has the image, and then its own results count
+    assert not skips()  # the engine has the image, and then its own results count
     forget(published, engine, own_name)
     finished = published("build", "test", "push", "--json")
     assert finished.json == [release | {"written": []}]
@@ -53,12 +53,12 @@ def test_a_chain_reports_the_release_and_does_nothing(published, engine, own_nam
     assert not stale.exists()
     assert not engine.config(f"torchkiln/{own_name}:default")
 
-    assert passes_over()
-    assert passes_over(TORCHKILN_ALIASES="false")
-    assert not passes_over("build")
-    assert not passes_over("build", "test")
-    assert not passes_over(TORCHKILN_SBOM="true")
-    assert not passes_over(TORCHKILN_REGISTRY=f"{published.env['TORCHKILN_REGISTRY']}/other")
+    assert skips()
+    assert skips(TORCHKILN_ALIASES="false")
+    assert not skips("build")
+    assert not skips("build", "test")
+    assert not skips(TORCHKILN_SBOM="true")
+    assert not skips(TORCHKILN_REGISTRY=f"{published.env['TORCHKILN_REGISTRY']}/other")
     for name, text in {
         f"images/{own_name}/a": "changed",
         f"images/{own_name}/test_new.py": "def test_new(): ...",
@@ -67,14 +67,14 @@ def test_a_chain_reports_the_release_and_does_nothing(published, engine, own_nam
         file = published.root / name
         before = file.exists() and file.read_bytes()
         file.write_text(text)
-        assert not passes_over(), name
+        assert not skips(), name
         file.write_bytes(before) if before else file.unlink()
-    assert passes_over()
+    assert skips()
     assert "is untested" in published("build", "--force", "push", status=1).err
 
 
 def test_a_release_of_other_runners_counts_until_it_is_held_or_revoked(
-    published, engine, own_name, passes_over, repository_of
+    published, engine, own_name, skips, repository_of
 ):
     alias = f"{own_name}:default"
     [first] = published("push", "--json").json
@@ -85,13 +85,13 @@ def test_a_release_of_other_runners_counts_until_it_is_held_or_revoked(
     push_candidate(engine, repository, f"torchkiln/{alias}", config, "default", print)
     published("push", "--results", "build")
     forget(published, engine, own_name)
-    assert passes_over()
+    assert skips()
 
     published("rollback", "--image", alias)
-    assert not passes_over()
-    assert not passes_over(TORCHKILN_ALIASES="false")
+    assert not skips()
+    assert not skips(TORCHKILN_ALIASES="false")
     published.write(f"images/{own_name}/a", own_name)
-    assert passes_over()
+    assert skips()
     published("revoke", first["reference"], "--reason", "a test")
-    assert not passes_over()
-    assert not passes_over(TORCHKILN_ALIASES="false")
+    assert not skips()
+    assert not skips(TORCHKILN_ALIASES="false")
