@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks.lab import Lab
 from benchmarks.report import Conditions, Report
-from benchmarks.rows import MOST_REPEATS, ROWS
+from benchmarks.rows import MAX_REPEATS, ROWS
 from torchkiln import terminal
 from torchkiln.errors import BadInput
 from torchkiln.files import write_atomically
@@ -16,8 +16,8 @@ from torchkiln.pipeline.run import Run
 def run_benchmarks(run: Run, only: Sequence[str], repeats: str | None) -> Report:
     if unknown := set(only) - set(ROWS):
         raise BadInput(f"There is no row {min(unknown)!r}.", f"Choose from {', '.join(ROWS)}.")
-    if repeats is not None and repeats not in map(str, range(1, MOST_REPEATS + 1)):
-        raise BadInput(f"--repeats is {repeats!r}.", f"Give a number from 1 to {MOST_REPEATS}.")
+    if repeats is not None and repeats not in map(str, range(1, MAX_REPEATS + 1)):
+        raise BadInput(f"--repeats is {repeats!r}.", f"Give a number from 1 to {MAX_REPEATS}.")
     conditions, rows = Conditions.now(), {}
     with Lab.open(run) as lab:
         for name, row in ROWS.items():

@@ -9,7 +9,7 @@ from contextvars import ContextVar
 _stop: ContextVar[threading.Event] = ContextVar("stop")
 
 
-def obey(stop: threading.Event) -> None:
+def stop_on(stop: threading.Event) -> None:
     """From now on, setting `stop` interrupts this thread. Python signals the main one alone."""
     _stop.set(stop)
 

@@ -49,7 +49,7 @@ def in_parallel(
     stop = threading.Event()
 
     def job(item: Item) -> None:
-        interruption.obey(stop)
+        interruption.stop_on(stop)
         try:
             work(item)
         except BaseException as error:

@@ -24,7 +24,7 @@ class Home:
 
     store = _Name("store")
     uv_cache = _Name("uv")
-    answers = _Name("inventories")
+    probe_cache = _Name("inventories")
     ledger = _Name("ledger")
     file_locks = _Name("locks")
     engine = _Name("engine")

@@ -25,4 +25,4 @@ ROWS = {
     "catalog": Row(scale.catalog, 3),
     "data": Row(training.more_data, 2),
 }
-MOST_REPEATS = len(package.SMALL_PACKAGES)
+MAX_REPEATS = len(package.SMALL_PACKAGES)

@@ -5,7 +5,7 @@ import json
 import pytest
 
 SHARED_MEMORY = "--shm-size=16g"
-STRANGER = "--user=54321"
+UNKNOWN_USER = "--user=54321"
 
 
 @pytest.fixture(scope="module")
@@ -13,7 +13,7 @@ def in_image(docker, nlp_image):
     """The standard output of a command that may fail, and its exit status."""
 
     def run(command, *options):
-        flags = ["--rm", "--network=none", "--hostname=localhost", SHARED_MEMORY, STRANGER]
+        flags = ["--rm", "--network=none", "--hostname=localhost", SHARED_MEMORY, UNKNOWN_USER]
         script = f"timeout --kill-after=5 300 {command}; echo $?"
         *lines, status = docker("run", *flags, *options, nlp_image, "sh", "-c", script).splitlines()
         return "\n".join(lines), int(status)

@@ -31,10 +31,10 @@ def test_any_user_can_work(host, expected, inherited):
 
 
 def test_caches_are_writable(against_base, image, plain_run):
-    def closed_caches(examined):
+    def unwritable_caches(examined):
         return refusals(caches_of(examined.config), examined.shell)
 
-    against_base(closed_caches, "Point it below /tmp, and let jobs mount a volume there.")
+    against_base(unwritable_caches, "Point it below /tmp, and let jobs mount a volume there.")
     # Our launchers mount a /tmp of their own, which hides what root left in the image's.
     caches = caches_of(image.config) | {"~/.cache": f"{image.config.env.get('HOME')}/.cache"}
     below_tmp = {name: folder for name, folder in caches.items() if folder.startswith("/tmp/")}

@@ -37,7 +37,7 @@ def test_it_waits_for_other_runs_and_they_wait_for_it(kiln):
         assert output.exists()
         presence.release()
         assert [item["kind"] for item in json.load(clean.stdout)["items"]] == ["output"]
-    with presence.hold_alone():
+    with presence.hold_exclusive():
         render = kiln.start("render")
         assert "Waiting for `clean`" in render.stderr.readline()
         assert not output.exists()

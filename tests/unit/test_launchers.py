@@ -84,10 +84,10 @@ def test_each_job_has_a_limit_of_its_own_for_when_we_are_killed():
 
 def test_slurm_states():
     state = slurm_states.state_of
-    assert not state("JobState=PENDING Reason=Priority Comment=a Reason=InvalidQOS").hopeless
-    assert state("JobState=PENDING Reason=QOSMaxWallDurationPerJobLimit").hopeless
-    assert not state("JobState=PENDING Reason=PartitionTimeLimit Partition=a,b").hopeless
-    assert not state("JobState=PENDING Reason=QOSMaxGRESPerUser").hopeless
+    assert not state("JobState=PENDING Reason=Priority Comment=a Reason=InvalidQOS").permanent
+    assert state("JobState=PENDING Reason=QOSMaxWallDurationPerJobLimit").permanent
+    assert not state("JobState=PENDING Reason=PartitionTimeLimit Partition=a,b").permanent
+    assert not state("JobState=PENDING Reason=QOSMaxGRESPerUser").permanent
     assert state("JobState=COMPLETING Reason=None") == watching.Running()
     assert state("JobState=TIMEOUT ExitCode=0:15").timed_out
     assert state("JobState=PREEMPTED DerivedExitCode=9:0 ExitCode=0:0").status == 1
@@ -131,9 +131,9 @@ def test_pod_states():
         "1 was lost. Kubernetes says: evicted"
         in pod_states.state_of(failed, {0: swept, 1: evicted}).remark
     )
-    for message, hopeless in ("i/o timeout", False), ("401 Unauthorized", True):
+    for message, permanent in ("i/o timeout", False), ("401 Unauthorized", True):
         pulling = pod(waiting={"reason": "ImagePullBackOff", "message": message})
-        assert pod_states.state_of(active, {0: pod(running={}), 1: pulling}).hopeless == hopeless
+        assert pod_states.state_of(active, {0: pod(running={}), 1: pulling}).permanent == permanent
 
 
 @pytest.mark.parametrize("state", [{"running": {}}, {"terminated": {"exitCode": 143}}])

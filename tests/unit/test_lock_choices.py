@@ -45,7 +45,7 @@ def test_a_fall_names_the_conflict_and_the_ways_out(lock, index, capsys, asked):
     index.wheel("trainer", "0.35", ["server>=0.3; extra == 'serve'"], extras=["serve"])
     name = asked.partition("[")[0]
     [section] = lock([f"pip: {asked}"])
-    assert [(fall.name, fall.newest) for fall in section.falls] == [(name, "0.35")]
+    assert [(held.name, held.newest) for held in section.conflicts] == [(name, "0.35")]
     warning = capsys.readouterr().err
     assert warning.startswith(
         f"images/app/image.yaml:4: {name} 0.2 was chosen, and the newest is 0.35. "
@@ -53,13 +53,13 @@ def test_a_fall_names_the_conflict_and_the_ways_out(lock, index, capsys, asked):
     )
     assert "`replace: [torch]`" in warning
     assert f"`{name}<=0.2`" in warning
-    assert lock([f"pip: '{asked}<=0.2'"])[0].falls == []
+    assert lock([f"pip: '{asked}<=0.2'"])[0].conflicts == []
 
 
 def test_a_fall_is_still_one_when_the_lock_is_renewed(lock, index):
     index.wheel("server", "0.2")
     index.wheel("server", "0.35", ["torch==2.3.1"])
-    assert lock(["pip: server sympy"], pins=lock(["pip: server"]))[0].falls[0].name == "server"
+    assert lock(["pip: server sympy"], pins=lock(["pip: server"]))[0].conflicts[0].name == "server"
 
 
 @pytest.mark.parametrize("marker", ["", "; extra == 'all'"])
@@ -68,16 +68,16 @@ def test_a_conflict_within_the_step_names_the_other_package(lock, index, marker)
         index.wheel("core", version)
         index.wheel("sdk", version, [f"core=={version}"])
     index.wheel("store", "1.0", [f"core<2{marker}"], extras=["all"])
-    [fall] = lock(["pip: [sdk, 'store[all]']"])[0].falls
-    assert fall.reason == "store 1.0 needs core<2, and sdk 2.0 takes core 2.0."
-    assert "`sdk>=2.0`" in fall.fix
+    [held] = lock(["pip: [sdk, 'store[all]']"])[0].conflicts
+    assert held.reason == "store 1.0 needs core<2, and sdk 2.0 takes core 2.0."
+    assert "`sdk>=2.0`" in held.fix
 
 
 def test_a_conflict_that_only_uv_can_word_leaves_no_address_in_the_lock(lock, index):
     index.wheel("trainer", "1.0")
     index.wheel("trainer", "2.0", ["nowhere"])
     [section] = lock(["pip: trainer"])
-    assert "depends on nowhere" in section.falls[0].reason
+    assert "depends on nowhere" in section.conflicts[0].reason
     assert "://" not in section.model_dump_json()
 
 

@@ -11,11 +11,11 @@ from torchkiln.build.base_images import base_image
 from torchkiln.build.context import write_context
 from torchkiln.build.dockerfile import render
 from torchkiln.build.inputs import recipe_files, wheel_key
-from torchkiln.build.labels import occasion_labels
+from torchkiln.build.labels import provenance_labels
 from torchkiln.build.ledger import Ledger
 from torchkiln.build.plan import Plan
 from torchkiln.build.site import Site, StepLabel, read_secrets
-from torchkiln.build.tools import copy_plainly
+from torchkiln.build.tools import copy_files
 from torchkiln.engine.buildkit import Instruction
 from torchkiln.errors import Failed
 from torchkiln.files import remove, write_atomically
@@ -35,10 +35,10 @@ class Builder:
 
     def build_image(self, plan: Plan, tag: str, inputs: str, subfolder: str = "") -> None:
         def add_recipes(context: Path) -> None:
-            copy_plainly(recipe_files(plan.variant.where.root), context / "recipes")
+            copy_files(recipe_files(plan.variant.where.root), context / "recipes")
 
         base = self.site.engine.config(base_image(plan.variant, plan.base, self.site.settings))
-        labels = occasion_labels(plan.variant, base)
+        labels = provenance_labels(plan.variant, base)
         options = {"tag": tag, "use_cache": self.use_cache, "labels": labels}
         folder = plan.variant.output.folder / subfolder
         self._build(plan, folder, None, add_recipes, options, TORCHKILN_INPUTS=inputs)

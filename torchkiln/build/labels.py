@@ -26,7 +26,7 @@ def spec_labels(variant: Variant, base: LockedBase | None) -> dict[str, str]:
     return {f"{_OCI}.{name}": text for name, text in labels.items()} | variant.labels
 
 
-def occasion_labels(variant: Variant, base: ImageConfig | None) -> dict[str, str]:
+def provenance_labels(variant: Variant, base: ImageConfig | None) -> dict[str, str]:
     """When and from what it was built. These are no inputs: a new commit alone rebuilds nothing."""
 
     def git(*arguments: str) -> str:

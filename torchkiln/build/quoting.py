@@ -13,12 +13,12 @@ _ARCHIVES = (
     r"https?://(([a-z0-9-]+\.)*(archive|security|ports)\.ubuntu\.com/ubuntu(-ports)?"
     r"|(deb|security)\.debian\.org/debian)"
 )
-_LONGEST_COMMENT = 300
+_MAX_COMMENT = 300
 
 
 def comment(text: object) -> str:
     printable = "".join(c if c.isprintable() else " " for c in without_userinfo(str(text)))
-    return printable[:_LONGEST_COMMENT]
+    return printable[:_MAX_COMMENT]
 
 
 def escaped(text: str) -> str:

@@ -44,12 +44,12 @@ def uv_key(platform: str) -> str:
 
 def write_tools(kit: str, context: Path, platform: str, fetcher: Fetcher) -> None:
     folder = context / "tools" / kit
-    copy_plainly({name: bundled.INSIDE_SCRIPTS / name for name in _SCRIPTS[kit]}, folder)
+    copy_files({name: bundled.INSIDE_SCRIPTS / name for name in _SCRIPTS[kit]}, folder)
     if kit != "recipes":
         link_or_copy(_uv(platform, fetcher), folder / "uv")
     if kit == "source":
         hooks = Path(pyproject_hooks.__file__).parent
-        copy_plainly({str(f.relative_to(hooks.parent)): f for f in hooks.rglob("*.py")}, folder)
+        copy_files({str(f.relative_to(hooks.parent)): f for f in hooks.rglob("*.py")}, folder)
 
 
 def write_install_plan(
@@ -64,7 +64,7 @@ def write_install_plan(
     (folder / "plan.json").write_text(json.dumps(plan, indent=2))
 
 
-def copy_plainly(files: Mapping[str, Path], folder: Path) -> None:
+def copy_files(files: Mapping[str, Path], folder: Path) -> None:
     for name, file in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(file, folder / name)

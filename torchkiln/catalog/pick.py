@@ -38,7 +38,7 @@ def choose(variants: Iterable[Iterable[Entry]], constraints: Constraints) -> Cho
                 break
             skipped.append((entry, reason))
     return Choice(
-        max(suitable, key=lambda entry: _merit(entry, constraints), default=None), skipped
+        max(suitable, key=lambda entry: _sort_key(entry, constraints), default=None), skipped
     )
 
 
@@ -74,7 +74,7 @@ def _rejection(entry: Entry, constraints: Constraints) -> str | None:
     return None
 
 
-def _merit(entry: Entry, constraints: Constraints) -> tuple[object, ...]:
+def _sort_key(entry: Entry, constraints: Constraints) -> tuple[object, ...]:
     """The stack counts before the date: rebuilding an old base does not make it the newest."""
     made_for_it = reaches(entry.level, "gpu") if constraints.pools else "cuda" not in entry.versions
     cuda, torch, ngc = (number(entry.versions.get(name, "")) for name in ("cuda", "torch", "ngc"))

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Self
 
-_MOST_SHOWN = 6
+_MAX_SHOWN = 6
 
 
 class Fault(str):
@@ -19,8 +19,8 @@ class Fault(str):
 
 def listed(faults: Iterable[str]) -> str:
     texts = sorted(set(faults))
-    more = f"; and {len(texts) - _MOST_SHOWN} more" if texts[_MOST_SHOWN:] else ""
-    return "; ".join(text.rstrip(".") for text in texts[:_MOST_SHOWN]) + more
+    more = f"; and {len(texts) - _MAX_SHOWN} more" if texts[_MAX_SHOWN:] else ""
+    return "; ".join(text.rstrip(".") for text in texts[:_MAX_SHOWN]) + more
 
 
 def culprits(faults: Iterable[Fault]) -> list[str] | None:

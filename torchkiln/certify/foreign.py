@@ -6,7 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from torchkiln.build.inputs import recipe_files, workspace_recipes
-from torchkiln.build.tools import copy_plainly
+from torchkiln.build.tools import copy_files
 from torchkiln.certify.image.runner import launch_env
 from torchkiln.certify.image.suite import ImageSuite
 from torchkiln.certify.recipe_suite import RecipeSuite
@@ -37,7 +37,7 @@ def certify_foreign(
     if any(each.failures for each in results) or (only and not recipes):
         return results
     with TemporaryDirectory(prefix="torchkiln-") as scratch:
-        copy_plainly(recipe_files(root), package := Path(scratch, "kiln_recipes"))
+        copy_files(recipe_files(root), package := Path(scratch, "kiln_recipes"))
         path = ":".join(filter(None, [_PLACE, suite.config.env.get("PYTHONPATH")]))
         mounted = replace(
             job,

@@ -39,7 +39,7 @@ class RecipeSuite:
         names = [name for name in only if name != SPEED_GATE]
         names += speed.recipes_behind(rules) if SPEED_GATE in only else []
         results = self._launch(f"Training in {self.image_name}", self.job, names, "recipes.log")
-        results = self._share_blame(results)
+        results = self._mark_inherited(results)
         if not results.failures and (not only or {SPEED_GATE, speed.RECIPE} & {*only}):
             wanted = (
                 rules if not only or SPEED_GATE in only else SpeedRules(tolerance=rules.tolerance)
@@ -50,7 +50,7 @@ class RecipeSuite:
             update={"checks": checks, "partial": bool(only) or results.partial}
         )
 
-    def _share_blame(self, results: SuiteRun) -> SuiteRun:
+    def _mark_inherited(self, results: SuiteRun) -> SuiteRun:
         # A workspace's own recipe may fail on the base because it tests what the steps add.
         own = self.spec.own_recipes if self.spec else []
         suspects = [

@@ -10,7 +10,7 @@ from torchkiln.files import remove, write_atomically
 from torchkiln.formats.results import Results
 from torchkiln.spec.variant import Variant
 
-_MOST_BYTES = 32_000_000
+_MAX_BYTES = 32_000_000
 _OUR_NAMES = re.compile(r"(image|recipes)(-[\w-]+)?\.json")
 _OUR_FORMAT = re.compile(rb'"format":\s*"torchkiln\.results"')
 
@@ -77,6 +77,6 @@ def _is_ours(file: Path) -> bool:
 
 
 def _read(file: Path) -> Results:
-    if file.stat().st_size > _MOST_BYTES:
-        raise BadInput(f"This is larger than the limit of {_MOST_BYTES:,} bytes.", where=file)
+    if file.stat().st_size > _MAX_BYTES:
+        raise BadInput(f"This is larger than the limit of {_MAX_BYTES:,} bytes.", where=file)
     return Results.parse(file.read_bytes(), file)

@@ -11,7 +11,7 @@ from torchkiln.certify.faults import Fault, listed
 from torchkiln.formats.checks import ALL_OR_NOTHING, is_waivable
 from torchkiln.formats.results import Check, Waiver
 
-_SUGGESTED_TERM = timedelta(days=90)
+_SUGGESTED_DURATION = timedelta(days=90)
 
 
 def today() -> date:
@@ -53,7 +53,7 @@ def to_paste(failures: Iterable[Check], day: date) -> str:
         f"  - check: {check.name if '/' not in check.name else json.dumps(check.name)}\n"
         f"    only: {json.dumps(check.culprits)}\n"
         "    reason: Say here why this does no harm.\n"
-        f"    until: {day + _SUGGESTED_TERM}"
+        f"    until: {day + _SUGGESTED_DURATION}"
         for check in failures
         if check.culprits and check.name not in ALL_OR_NOTHING
     ]

@@ -21,7 +21,7 @@ from torchkiln.errors import Failed, Unavailable
 from torchkiln.formats.image import ImageConfig
 from torchkiln.reference import Reference
 
-_ANSWER_SECONDS = 10
+_RESPONSE_SECONDS = 10
 _SILENCE_SECONDS = 600
 _LAYER_IS_DONE = ("Pushed", "Layer already", "Mounted from", "Pull complete", "Already exists")
 _REPORT_SECONDS = 5
@@ -35,7 +35,7 @@ class Engine:
         """Connect to `address`, or to what the environment names."""
         self.env = {"DOCKER_HOST": address} if address else {}
         options = kwargs_from_env({**os.environ, **self.env})
-        self._api = docker.APIClient(timeout=_ANSWER_SECONDS, **options)
+        self._api = docker.APIClient(timeout=_RESPONSE_SECONDS, **options)
         self._api.timeout = _SILENCE_SECONDS
 
     @classmethod

@@ -96,7 +96,7 @@ class Section(Record):
         return [name for name in self.asked or written if name in self.versions]
 
     @property
-    def falls(self) -> list[HeldBack]:
+    def conflicts(self) -> list[HeldBack]:
         return [each for each in self.held_back or () if each.fix]
 
     @property

@@ -12,7 +12,7 @@ from importlib import import_module
 from typing import IO, Any
 
 SECONDS = 180  # for one item; the first import of a large library may compile something
-SECONDS_IN_COMPANY = 20
+SECONDS_IN_BATCH = 20
 Outcome = dict[str, Any]
 Work = Callable[[str], Outcome]
 
@@ -27,7 +27,7 @@ def attempt_all(items: list[str], work: Work) -> dict[str, Outcome]:
     outcomes: dict[str, Outcome] = {}
     while rest := [item for item in items if item not in outcomes]:  # a crash ends its share
         shares = [rest[start::cores] for start in range(cores)]
-        outcomes.update(_in_parallel(shares, work, SECONDS_IN_COMPANY))
+        outcomes.update(_in_parallel(shares, work, SECONDS_IN_BATCH))
     again = [item for item in items if outcomes[item].get("error")]
     for start in range(0, len(again), cores):
         alone = [[item] for item in again[start : start + cores]]
@@ -40,24 +40,24 @@ def _in_parallel(
 ) -> Iterator[tuple[str, Outcome]]:
     children = []
     for share in shares:
-        answers = tempfile.TemporaryFile("w+", dir="/tmp")  # noqa: SIM115
+        outcome_file = tempfile.TemporaryFile("w+", dir="/tmp")  # noqa: SIM115
         if (child := os.fork()) == 0:
             try:
-                _work_through(share, work, seconds, answers)
+                _work_through(share, work, seconds, outcome_file)
             finally:
                 os._exit(0)
-        children.append((child, share, answers))
-    for child, share, answers in children:
+        children.append((child, share, outcome_file))
+    for child, share, outcome_file in children:
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-        with answers:
-            answers.seek(0)
-            done = [json.loads(line) for line in answers if line.endswith("\n")]
+        with outcome_file:
+            outcome_file.seek(0)
+            done = [json.loads(line) for line in outcome_file if line.endswith("\n")]
         yield from zip(share, done, strict=False)
         if len(done) < len(share):
-            yield share[len(done)], {"error": _death(status)}
+            yield share[len(done)], {"error": _describe_exit(status)}
 
 
-def _work_through(share: list[str], work: Work, seconds: int, answers: IO[str]) -> None:
+def _work_through(share: list[str], work: Work, seconds: int, outcome_file: IO[str]) -> None:
     nothing = os.open(os.devnull, os.O_RDWR)
     for stream in range(3):
         os.dup2(nothing, stream)
@@ -67,14 +67,14 @@ def _work_through(share: list[str], work: Work, seconds: int, answers: IO[str]) 
             outcome = work(item)
         except BaseException as error:
             outcome = {"error": describe(error)}
-        print(json.dumps(outcome), file=answers, flush=True)
+        print(json.dumps(outcome), file=outcome_file, flush=True)
 
 
 def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
 
 
-def _death(status: int) -> str:
+def _describe_exit(status: int) -> str:
     if status == -signal.SIGALRM:
         return f"it hangs for more than {SECONDS} s"
     return f"it ends the process ({signal.Signals(-status).name if status < 0 else status})"

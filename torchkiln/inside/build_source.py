@@ -9,7 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from install import install, make_way, uv  # type: ignore[import-not-found]
+from install import install, remove_unrecorded_copy, uv  # type: ignore[import-not-found]
 from pyproject_hooks import BackendUnavailable, BuildBackendHookCaller
 
 SCRATCH = Path("/tmp/torchkiln-source")
@@ -24,7 +24,7 @@ def prepare_python(tools: list[str], wheels: Path, isolated: bool) -> str:
         os.environ.pop("PYTHONPATH", None)
     else:
         for name in tools:
-            make_way(name)
+            remove_unrecorded_copy(name)
     install(tools, wheels, python)
     return python
 

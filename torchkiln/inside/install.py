@@ -82,7 +82,7 @@ def uninstall(name: str) -> None:
         sys.exit(f"{name} could not be removed. Remove it in a `run` step.")
 
 
-def make_way(name: str) -> None:
+def remove_unrecorded_copy(name: str) -> None:
     """An unrecorded copy later on the path is left to the system's own tools, and is shadowed."""
     found = installed(name)
     if found and found.read_text("RECORD") is None:
@@ -106,7 +106,7 @@ def main(folder: Path) -> None:
     for name in plan["remove"]:
         uninstall(name)
     for name in plan["install"]:
-        make_way(name)
+        remove_unrecorded_copy(name)
     install(list(plan["install"]), folder)
     require(plan["install"])
     compile_bytecode(list(plan["install"]))

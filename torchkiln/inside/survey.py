@@ -25,7 +25,7 @@ from torchkiln.inside.installed import (
 )
 
 # Careless wheels put these at the top. Nothing imports them, so they can harm nothing.
-LITTER = re.compile(
+STRAY_FILES = re.compile(
     r"(?i)(tests?|testing|docs?|examples?|samples?|benchmarks?|scripts|bin|build|setup|conftest"
     r"|__\w+__|licen[sc]e|readme|notice|authors|change(s|log)|copying)(?![a-z0-9_])"
 )
@@ -51,7 +51,9 @@ def modules_in(files: Iterable[str]) -> list[str]:
         if suffix := next((each for each in SUFFIXES if file.endswith(each)), None):
             parts = file.removesuffix(suffix).removesuffix("/__init__").split("/")
             is_plain_library = suffix == ".so" and parts[-1].startswith("lib")
-            if all(map(str.isidentifier, parts)) and not (LITTER.match(file) or is_plain_library):
+            if all(map(str.isidentifier, parts)) and not (
+                STRAY_FILES.match(file) or is_plain_library
+            ):
                 found.add(tuple(parts))
     outermost = (p for p in found if not any(p[:end] in found for end in range(1, len(p))))
     return sorted(".".join(parts) for parts in outermost)
@@ -121,13 +123,15 @@ def examine(package: Package) -> dict[str, object]:
         try:
             status = path.stat()
         except OSError as error:
-            if not (LITTER.match(name) or ".dist-info/" in name):
+            if not (STRAY_FILES.match(name) or ".dist-info/" in name):
                 damage[name] = "is missing" if error.errno == 2 else "is closed to other users"
             continue
         stamp.update(f"{name} {status.st_size} {status.st_mtime_ns}".encode(errors="replace"))
         if not os.access(path, os.R_OK):
             damage[name] = "is closed to other users"
-        elif size.isdigit() and int(size) != status.st_size and (fault := spoilt(path, int(size))):
+        elif (
+            size.isdigit() and int(size) != status.st_size and (fault := damage_to(path, int(size)))
+        ):
             damage[name] = fault
     return {
         "stamp": stamp.hexdigest(),
@@ -137,7 +141,7 @@ def examine(package: Package) -> dict[str, object]:
     }
 
 
-def spoilt(path: Path, recorded: int) -> str | None:
+def damage_to(path: Path, recorded: int) -> str | None:
     """A patch changes a file's size too, and is no fault."""
     size = path.stat().st_size
     if size == 0:
@@ -155,7 +159,9 @@ def clashes(found: list[Package]) -> dict[str, str]:
     first_owners: dict[tuple[str, Path | None], Package] = {}
     faults: dict[str, str] = {}
     for package in found:
-        files = [n for n in [*package.files, *package.libraries_outside] if not LITTER.match(n)]
+        files = [
+            n for n in [*package.files, *package.libraries_outside] if not STRAY_FILES.match(n)
+        ]
         claims: list[tuple[str, Path | None]] = [
             (f"the name {package.name}", package.folder),
             *((f"the file {name}", package.folder) for name in files if "__init__" not in name),

@@ -10,7 +10,7 @@ from torchkiln.errors import tail
 from torchkiln.launch.job import Job, JobOutcome
 
 _TIMED_OUT = 124
-_MOST_NODES_QUOTED = 4
+_MAX_NODES_QUOTED = 4
 _HINTS = {
     126: "The command cannot be run. Check its permissions and its first line.",
     127: "The command was not found. Check its name, and mount what the image lacks.",
@@ -52,7 +52,7 @@ def conclude(job: Job, ending: Ending, outputs: Mapping[int, str]) -> JobOutcome
     spoke.sort(key=lambda node: node == ending.node)
     others = "".join(
         indent(tail(outputs[node], 25 if node == ending.node else 5), f"[node {node}] ") + "\n"
-        for node in spoke[-_MOST_NODES_QUOTED:]
+        for node in spoke[-_MAX_NODES_QUOTED:]
     )
     cause = ending.cause(job)
     output += "\n" if output and not output.endswith("\n") else ""

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from torchkiln.processes import Outcome
 
-STRANGER = "54321:54321"  # in no image's passwd file, as on most clusters
+UNKNOWN_USER = "54321:54321"  # in no image's passwd file, as on most clusters
 MASTER_PORT = 29500
 BACKSTOP_SECONDS = 30
 """How long after ours the job's own limit falls. That one ends it if this process is killed."""
@@ -50,7 +50,7 @@ class Job:
     seconds: int
     entrypoint: Sequence[str] = ()
     """Always stated, so that a job means the same under launchers that skip the image's own."""
-    user: str = STRANGER
+    user: str = UNKNOWN_USER
     """UID or UID:GID; empty for the image's own. Slurm runs a job as whoever submits it."""
     read_only: bool = True
     gpus: Sequence[str] = ()

@@ -17,7 +17,7 @@ _QUIET_SECONDS = 5  # every job waits a moment, which is no news
 class Waiting:
     reason: str
     fix: str = "Ask for less, or let it wait longer with the setting `start_seconds`."
-    hopeless: bool = False
+    permanent: bool = False
 
 
 @dataclass(frozen=True)
@@ -30,25 +30,25 @@ State = Waiting | Running | Ending
 
 def watch(poll: Callable[[], State], job: Job, start_seconds: int | None) -> Ending:
     """The wait has a limit of its own, by default as long as the job's."""
-    submitted = answered = time.monotonic()
-    started, told, patience = None, "", start_seconds or job.seconds
+    submitted = last_response = time.monotonic()
+    started, told, start_limit = None, "", start_seconds or job.seconds
     while True:
         try:
-            state, answered = poll(), time.monotonic()
+            state, last_response = poll(), time.monotonic()
         except Unavailable:  # a controller that restarts is no reason to give up a job
-            if time.monotonic() - answered > min(_OUTAGE_SECONDS, job.seconds):
+            if time.monotonic() - last_response > min(_OUTAGE_SECONDS, job.seconds):
                 raise
             time.sleep(2)
             continue
-        waited = answered - submitted
+        waited = last_response - submitted
         if isinstance(state, Ending):
             return state
         if isinstance(state, Waiting) and started is None:
-            if state.hopeless or waited > patience:
-                verdict = "cannot start" if state.hopeless else f"did not start in {patience} s"
+            if state.permanent or waited > start_limit:
+                verdict = "cannot start" if state.permanent else f"did not start in {start_limit} s"
                 raise Failed(f"The job {verdict}: {state.reason.rstrip('.')}.", state.fix)
             if state.reason != told and waited > _QUIET_SECONDS:
                 terminal.say(f"Waiting to start: {(told := state.reason)}")
-        elif answered - (started := started or answered) > job.seconds:
+        elif last_response - (started := started or last_response) > job.seconds:
             return TIME_IS_UP
         time.sleep(min(0.5 + waited / 60, 10))  # schedulers are shared, and dislike being polled

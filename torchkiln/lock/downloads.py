@@ -61,15 +61,15 @@ class Downloader:
         # Some servers compress a .tar.gz again, or claim to have.
         headers = {"Accept-Encoding": "identity"}
         try:
-            with self._client.http.stream("GET", url, headers=headers) as answer:
-                if answer.is_success:
-                    for chunk in answer.iter_raw():
+            with self._client.http.stream("GET", url, headers=headers) as response:
+                if response.is_success:
+                    for chunk in response.iter_raw():
                         interruption.check()
                         yield chunk
-                elif answer.is_server_error or answer.status_code == 429:
-                    raise unreachable(url, f"HTTP {answer.status_code}")
+                elif response.is_server_error or response.status_code == 429:
+                    raise unreachable(url, f"HTTP {response.status_code}")
                 else:
-                    cause = f"{without_userinfo(url)} answers HTTP {answer.status_code}."
+                    cause = f"{without_userinfo(url)} answers HTTP {response.status_code}."
                     raise Failed(cause, "Check the address and its credentials.", where=where)
         except (httpx2.HTTPError, httpx2.InvalidURL) as error:
             raise unreachable(url, error) from None

@@ -77,23 +77,28 @@ class IndexClient:
                 problems.append(problem)
 
     def _read_page(self, index: str, page: str) -> list[Link]:
-        answer = self.http.get(page, headers={"Accept": f"{_JSON}, text/html; q=0.1"})
-        status, asked = answer.status_code, [each.request for each in (*answer.history, answer)]
+        response = self.http.get(page, headers={"Accept": f"{_JSON}, text/html; q=0.1"})
+        status, asked = (
+            response.status_code,
+            [each.request for each in (*response.history, response)],
+        )
         logins = [r.headers.get("Authorization") for r in asked if r.url.host == asked[0].url.host]
         login = next(filter(None, reversed(logins)), None)
         # Without a login, 403 is how an index on S3 says "not here".
         if status == 401 or (status == 403 and login):
             cause = f"{without_userinfo(index)} refuses the login with HTTP {status}."
             raise Unavailable(cause, "Check the credentials for this index.")
-        if answer.is_server_error or status == 429:
+        if response.is_server_error or status == 429:
             raise unreachable(index, f"HTTP {status}")
         if login:
             self._with_login[index] = _with_login(index, login)
-        if not answer.is_success:
+        if not response.is_success:
             return []
-        kind = answer.headers.get("Content-Type", "")
+        kind = response.headers.get("Content-Type", "")
         parse = collector.parse_json_response if _JSON in kind else collector.parse_html_page
-        return list(parse(collector.IndexPage(Link(str(answer.url)), answer.content, None, kind)))
+        return list(
+            parse(collector.IndexPage(Link(str(response.url)), response.content, None, kind))
+        )
 
 
 def unreachable(url: str, reason: object) -> Unavailable:

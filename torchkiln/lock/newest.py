@@ -19,7 +19,7 @@ from torchkiln.lock.resolver import Resolver, Solution
 from torchkiln.lock.uv import Problem
 from torchkiln.spec.wanted import Wanted
 
-_LONGEST_QUOTE = 500
+_MAX_QUOTE = 500
 
 
 @dataclass(frozen=True)
@@ -72,9 +72,9 @@ class Newest:
             reason = f"{first} needs Python {listing.requires_python(first)}."
         else:
             reason = f"No newer one is built for this image (Python {target.python})."
-        is_a_fall = name in self._asked
+        is_requested = name in self._asked
         return HeldBack(
-            name=name, newest=newest.public, reason=reason, fix=fix if is_a_fall else None
+            name=name, newest=newest.public, reason=reason, fix=fix if is_requested else None
         )
 
     def _conflict(
@@ -172,4 +172,4 @@ def _quote(explanation: str) -> str:
     text = " ".join(re.sub(r"\S+://\S+|[^\s -~]", "", explanation).split())
     reasons = text[max(text.find("Because"), 0) :]
     reasons = re.split(" hint:| And because you require", reasons)[0]
-    return textwrap.shorten(reasons, _LONGEST_QUOTE, placeholder=" ...")
+    return textwrap.shorten(reasons, _MAX_QUOTE, placeholder=" ...")

@@ -17,7 +17,7 @@ from torchkiln.files import write_atomically
 from torchkiln.formats.image import ImageConfig
 from torchkiln.hashing import hash_data
 from torchkiln.launch.docker.launcher import DockerLauncher
-from torchkiln.launch.job import STRANGER, Job
+from torchkiln.launch.job import UNKNOWN_USER, Job
 from torchkiln.paths import Home
 from torchkiln.processes import Outcome
 
@@ -41,7 +41,7 @@ def probe_command(probe: str, arguments: Sequence[str] = ()) -> list[str]:
     return ["python3", "-c", _LOADER, packed, *arguments]
 
 
-def answer_in(outcome: Outcome, image: str) -> Any:
+def probe_result(outcome: Outcome, image: str) -> Any:
     _, marker, answer = outcome.output.rpartition(_MARKER)
     if outcome.status == _NOT_FOUND:
         raise BadInput(
@@ -65,9 +65,10 @@ class CachedRunner:
     config: ImageConfig
     home: Path
 
-    def run(self, command: Sequence[str], user: str = STRANGER) -> Outcome:
+    def run(self, command: Sequence[str], user: str = UNKNOWN_USER) -> Outcome:
         file = (
-            Home(self.home).answers / f"{hash_data([self.config.content_id, command, user])}.json"
+            Home(self.home).probe_cache
+            / f"{hash_data([self.config.content_id, command, user])}.json"
         )
         if file.exists():
             return Outcome(0, json.loads(file.read_bytes()))
@@ -82,8 +83,8 @@ class CachedRunner:
             write_atomically(file, json.dumps(outcome.output))
         return outcome
 
-    def ask(self, probe: str, arguments: Sequence[str] = (), user: str = STRANGER) -> Any:
-        return answer_in(self.run(probe_command(probe, arguments), user), self.image)
+    def ask(self, probe: str, arguments: Sequence[str] = (), user: str = UNKNOWN_USER) -> Any:
+        return probe_result(self.run(probe_command(probe, arguments), user), self.image)
 
 
 @cache

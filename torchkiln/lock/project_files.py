@@ -63,12 +63,12 @@ class ProjectFiles:
     def best_wheel(self, version: Version, hashes: Collection[str], usual: str) -> File | None:
         """A file with one of `hashes` comes first. Among equals, the `usual` address stays."""
 
-        def merit(file: File) -> tuple[object, ...]:
+        def sort_key(file: File) -> tuple[object, ...]:
             url, rank = file.link.url_without_fragment, self.target.rank(file.link.filename)
             return file.sha256 in hashes, -(rank or 0), file.build, url == usual
 
         wheels = (file for file in self.files if file.version == version and file.link.is_wheel)
-        return max(filter(self._runs_here, wheels), key=merit, default=None)
+        return max(filter(self._runs_here, wheels), key=sort_key, default=None)
 
     def _runs_here(self, file: File) -> bool:
         fits = not file.link.is_wheel or self.target.rank(file.link.filename) is not None

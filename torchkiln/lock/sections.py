@@ -12,7 +12,7 @@ from torchkiln.lock.environment import Environment, name_of
 from torchkiln.lock.fetcher import Fetcher
 from torchkiln.lock.pip_section import PipSection, distribution_of
 from torchkiln.lock.protection import linked_against
-from torchkiln.lock.side_effects import tell_side_effects
+from torchkiln.lock.side_effects import warn_of_side_effects
 from torchkiln.lock.sources import SourceJob
 from torchkiln.lock.target import Target
 from torchkiln.spec.settings import Settings
@@ -84,7 +84,7 @@ def lock_sections(
         later = _after(step, section, environment, settings)
         if is_own:
             section = section.model_copy(update={"orphans": _orphans(section, environment, later)})
-            tell_side_effects(variant, step, section, environment, later)
+            warn_of_side_effects(variant, step, section, environment, later)
         wanted = step.request.wanted if isinstance(step, PipStep) else []
         overruled = {*section.removed, *(each.name for each in wanted)}
         earlier = [*(each for each in earlier if each.name not in overruled), *wanted]

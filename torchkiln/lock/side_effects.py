@@ -16,21 +16,21 @@ from torchkiln.spec.variant import Variant, names_package
 _CUDA_SUFFIX = re.compile(r"-cu\d+$")
 
 
-def tell_side_effects(
+def warn_of_side_effects(
     variant: Variant, step: LockedStep, section: Section, now: Environment, later: Environment
 ) -> None:
     texts = [*_on_the_base(variant, section, now, later), *_not_as_asked(step, section, later)]
-    for text in [*(f"{step.where}: {text}" for text in texts), *falls(step, section)]:
+    for text in [*(f"{step.where}: {text}" for text in texts), *conflict_warnings(step, section)]:
         terminal.warn(text)
 
 
-def falls(step: LockedStep, section: Section) -> list[str]:
+def conflict_warnings(step: LockedStep, section: Section) -> list[str]:
     """The packages that a conflict holds back, each with its line, the cause and the ways out."""
     places = {w.name: w.where for w in step.request.wanted} if isinstance(step, PipStep) else {}
     return [
-        f"{places.get(fall.name, step.where)}: {fall.name} {section.versions[fall.name]} was "
-        f"chosen, and the newest is {fall.newest}. {fall.reason}\n{fall.fix}"
-        for fall in section.falls
+        f"{places.get(held.name, step.where)}: {held.name} {section.versions[held.name]} was "
+        f"chosen, and the newest is {held.newest}. {held.reason}\n{held.fix}"
+        for held in section.conflicts
     ]
 
 

@@ -19,7 +19,7 @@ from torchkiln.lock.wheels import parse_metadata
 RunJob = Callable[[SourceJob, Path], None]
 """Runs a job in the image as it stands before the step, and leaves its output in the folder."""
 
-_MOST_ROUNDS = 4
+_MAX_ROUNDS = 4
 
 
 def lock_source(
@@ -33,7 +33,7 @@ def lock_source(
         declared = source.unpack(Path(scratch) / "source")["requires"]
         # As with pip, a build without isolation ignores what is declared: it often pins torch.
         needs = [*(declared if source.options.isolation else []), *source.options.requires]
-        for round_ in range(_MOST_ROUNDS):
+        for round_ in range(_MAX_ROUNDS):
             tools = _resolve_tools(source, needs, environment)
             run_job(
                 SourceJob(source, "metadata", tools, needs), output := Path(scratch) / str(round_)

@@ -30,7 +30,7 @@ class PrivateEngine:
     def start(self) -> None:
         folder = self.daemon.folder
         with exclusive(folder / "lock", "the private engine"):
-            if self._answers():
+            if self._responds():
                 return
             self.stop()
             self._runtime.mkdir(mode=0o700, exist_ok=True)
@@ -48,7 +48,7 @@ class PrivateEngine:
                 f"--containerd-namespace={self._name}",
                 *_LEAVE_THE_NETWORK_ALONE,
             ]
-            self.daemon.start(command, self._answers)
+            self.daemon.start(command, self._responds)
 
     def stop(self) -> bool:
         """Say whether it was running. What a killed one left mounted is released too."""
@@ -58,7 +58,7 @@ class PrivateEngine:
             mounted_by_docker.unlink()
         return was_running
 
-    def _answers(self) -> bool:
+    def _responds(self) -> bool:
         try:
             Engine(self.address)
         except DockerException:

@@ -14,7 +14,7 @@ from torchkiln.machine.private_engine import PrivateEngine
 
 def set_up(home: Path, *, needs_registry: bool) -> None:
     private = PrivateEngine(home)
-    needs_engine = not _engine_answers(private)
+    needs_engine = not _engine_responds(private)
     packages = ["docker-registry"] if needs_registry and not registry_program() else []
     if needs_engine:
         packages += [] if shutil.which("dockerd") and _can_build() else debian.engine_packages()
@@ -38,7 +38,7 @@ def stop_servers(home: Path) -> list[str]:
     return [title for title, was_running in stopped.items() if was_running]
 
 
-def _engine_answers(private: PrivateEngine) -> bool:
+def _engine_responds(private: PrivateEngine) -> bool:
     try:
         Engine.find(private.address)
     except Unavailable as error:

@@ -5,16 +5,16 @@ import codecs
 from torchkiln.errors import BadInput
 from torchkiln.parsing.location import Location
 
-MOST_BYTES = 1_000_000
+MAX_BYTES = 1_000_000
 
 
 def read_text(where: Location) -> str:
     try:
         with where.file.open("rb") as file:
-            content = file.read(MOST_BYTES + 1)
+            content = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise BadInput(f"This file cannot be read: {error.strerror}.", where=where) from None
-    if len(content) > MOST_BYTES:
+    if len(content) > MAX_BYTES:
         raise BadInput(
             "This file is larger than the limit of 1 MB.",
             "Move long scripts and data to files of their own, and `copy` them.",

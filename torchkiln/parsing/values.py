@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, WithJsonSchema
 from torchkiln.parsing.validation import problem
 from torchkiln.reference import PATH_COMPONENT, Reference
 
-MOST_TEXT_BYTES = 16_000  # escaped, it must fit a Dockerfile's line of 64 KB
+MAX_TEXT_BYTES = 16_000  # escaped, it must fit a Dockerfile's line of 64 KB
 IMAGE_NAME = rf"(?=.{{1,100}}$){PATH_COMPONENT}"
 _SCALAR = {"type": ["string", "number", "boolean"]}
 SCALAR_OR_LIST = WithJsonSchema({"anyOf": [_SCALAR, {"type": "array", "items": _SCALAR}]})
@@ -18,9 +18,9 @@ SCALAR_OR_LIST = WithJsonSchema({"anyOf": [_SCALAR, {"type": "array", "items": _
 def _text(value: str) -> str:
     if re.search("[\0\ud800-\udfff]", value):
         raise problem("This text has a NUL or half of a surrogate pair in it", "Remove it.")
-    if len(value.encode()) > MOST_TEXT_BYTES:
+    if len(value.encode()) > MAX_TEXT_BYTES:
         fix = "Move it to a file, and `copy` that."
-        raise problem(f"This text is longer than the limit of {MOST_TEXT_BYTES:,} bytes", fix)
+        raise problem(f"This text is longer than the limit of {MAX_TEXT_BYTES:,} bytes", fix)
     return value
 
 

@@ -8,11 +8,11 @@ from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from torchkiln.errors import BadInput
 from torchkiln.parsing.location import Keys, Location
-from torchkiln.parsing.text_file import MOST_BYTES, read_text
+from torchkiln.parsing.text_file import MAX_BYTES, read_text
 from torchkiln.parsing.validation import Null
 
-_MOST_VALUES = 50_000
-_MOST_DEPTH = 20
+_MAX_VALUES = 50_000
+_MAX_DEPTH = 20
 _SYNTAX_FIX = (
     "Indent with spaces, and put quotes around text that has `: `, ` #` or brackets in it, "
     "or that starts with a symbol."
@@ -47,7 +47,7 @@ def compose(text: str, where: Location) -> Node | None:
 
 def _too_deep(where: Location) -> BadInput:
     return BadInput(
-        f"This is nested more than {_MOST_DEPTH} levels deep, or an alias contains itself.",
+        f"This is nested more than {_MAX_DEPTH} levels deep, or an alias contains itself.",
         "Write the values out.",
         where=where,
     )
@@ -101,12 +101,12 @@ class _Converter:
     def _count(self, node: Node, depth: int) -> None:
         self.values += 1
         self.characters += len(node.value) if isinstance(node, ScalarNode) else 0
-        if depth > _MOST_DEPTH:
+        if depth > _MAX_DEPTH:
             raise _too_deep(self._at(node))
-        if self.values > _MOST_VALUES or self.characters > MOST_BYTES:
+        if self.values > _MAX_VALUES or self.characters > MAX_BYTES:
             raise BadInput(
                 f"With its aliases expanded, this file is past the limit of 1 MB "
-                f"or {_MOST_VALUES:,} values.",
+                f"or {_MAX_VALUES:,} values.",
                 "Use fewer aliases. Images share steps through `parent`.",
                 where=self._at(node),
             )

@@ -10,7 +10,7 @@ from torchkiln.formats.results import Hardware
 from torchkiln.publish.history import releases
 from torchkiln.registry import Denied, Repository
 
-_MOST_RELEASES = 50
+_MAX_RELEASES = 50
 
 
 def last_release(
@@ -18,7 +18,7 @@ def last_release(
 ) -> Baseline | None:
     """The newest good one that was timed on this hardware, and that is not the image itself."""
     with suppress(Denied):  # some registries answer so for a repository that a push would create
-        for release in islice(releases(repository, variant), _MOST_RELEASES):
+        for release in islice(releases(repository, variant), _MAX_RELEASES):
             certificates = release.verified.certificates if release.verified else []
             for results in (each for found in certificates for each in found.results):
                 is_other = release.is_good and results.content_id != content_id

@@ -20,7 +20,7 @@ from torchkiln.lock.lockfile import checksum, lock_name, read_lock, write_lock
 from torchkiln.lock.probes import CachedRunner
 from torchkiln.lock.protection import protected_packages
 from torchkiln.lock.sections import Renewal, lock_sections
-from torchkiln.lock.side_effects import falls
+from torchkiln.lock.side_effects import conflict_warnings
 from torchkiln.lock.sources import SourceJob
 from torchkiln.pipeline.run import Run
 from torchkiln.pipeline.services import Services
@@ -30,7 +30,7 @@ from torchkiln.spec.variant import Variant
 
 FetchBase = Callable[[Services, Variant, BasePin], None]
 """May bring a base into the engine from a cache, so that it need not be built."""
-OnFall = Literal["repeat", "refuse"] | None
+OnConflict = Literal["repeat", "refuse"] | None
 """Resolving warns of a package that a conflict holds back. This is what happens besides."""
 
 
@@ -78,10 +78,10 @@ def lock_all(
 
 
 def ensure_locks(
-    locker: Locker, variant: Variant, upgrade: Upgrade | None = None, on_fall: OnFall = None
+    locker: Locker, variant: Variant, upgrade: Upgrade | None = None, on_conflict: OnConflict = None
 ) -> list[Lock]:
-    strict = on_fall == "refuse"
-    of_parents = on_fall if strict else None
+    strict = on_conflict == "refuse"
+    of_parents = on_conflict if strict else None
     ancestors = ensure_locks(locker, variant.parent, None, of_parents) if variant.parent else []
     with exclusive(variant.output.file_lock, str(variant)):
         lock = old = read_lock(variant)
@@ -92,9 +92,9 @@ def ensure_locks(
             raise Failed(f"{lock_name(variant)} {stale}, and --locked forbids renewing it.", fix)
         if not lock or stale or upgrade or (strict and not _records_choices(variant, lock)):
             lock = _renew(locker, variant, ancestors, old, upgrade or Upgrade())
-        elif on_fall:
-            _repeat_falls(variant, lock)
-        if strict and (names := [fall.name for each in lock.sections for fall in each.falls]):
+        elif on_conflict:
+            _repeat_warnings(variant, lock)
+        if strict and (names := [held.name for each in lock.sections for held in each.conflicts]):
             raise Failed(
                 f"A conflict holds back {', '.join(names)} in {variant}; --strict forbids that.",
                 "The warnings above give the ways out. The lock is left as it was.",
@@ -106,9 +106,9 @@ def ensure_locks(
         return [*ancestors, lock]
 
 
-def _repeat_falls(variant: Variant, lock: Lock) -> None:
+def _repeat_warnings(variant: Variant, lock: Lock) -> None:
     for step, section in zip(variant.locked_steps, lock.sections, strict=True):
-        for text in falls(step, section):
+        for text in conflict_warnings(step, section):
             terminal.warn(text)
 
 

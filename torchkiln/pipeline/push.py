@@ -41,7 +41,7 @@ class Submission:
     image: str
     variant: str
     config: ImageConfig
-    least: Level
+    min_level: Level
     results: Sequence[Results]
     checks: str | None
     """The present hash of its checks. None without a workspace."""
@@ -73,7 +73,7 @@ def push(services: Services, submission: Submission) -> Published:
     name, config, results = str(submission), submission.config, submission.results
     baseline = partial(_baseline, submission)
     level = admit(
-        name, config.content_id, submission.checks, submission.least, results, today(), baseline
+        name, config.content_id, submission.checks, submission.min_level, results, today(), baseline
     )
     repository = submission.repository()
     with terminal.progress(f"Pushing {name}") as report:
@@ -140,7 +140,7 @@ def _push_built(services: Services, goal: Goal, variant: Variant) -> Published:
         image=variant.image,
         variant=variant.name,
         config=built.config,
-        least=variant.certify,
+        min_level=variant.certify,
         results=results,
         checks=checks_hash(variant, services.settings.fleet),
         repository=partial(repository_for, services, variant.image),

@@ -38,13 +38,15 @@ def push_by_results(run: Run, folder: Path) -> dict[str, Published]:
     for name, all_results in sorted(by_name.items()):
         if not selectors or {name, name.partition(":")[0]} & {*selectors}:
             with run.recording_failure(name):
-                least = _level_in_spec(run, name)
-                submission = _submission(run.services, name, all_results, least)
+                min_level = _level_in_spec(run, name)
+                submission = _submission(run.services, name, all_results, min_level)
                 published[name] = push(run.services, submission)
     return published
 
 
-def _submission(services: Services, name: str, results: list[Results], least: Level) -> Submission:
+def _submission(
+    services: Services, name: str, results: list[Results], min_level: Level
+) -> Submission:
     repository, image = _candidate(services, name, results)
     # The registry's copy of the image checks is the last resort: results are what was vouched for.
     found = ImageChecks.latest(results) or image_checks_of(services, repository, image)
@@ -53,7 +55,7 @@ def _submission(services: Services, name: str, results: list[Results], least: Le
         image=checks.image,
         variant=checks.variant,
         config=image.config,
-        least=max(checks.spec.certify, least, key=LEVELS.index),
+        min_level=max(checks.spec.certify, min_level, key=LEVELS.index),
         results=gate.counted(checks, results),
         checks=None,
         repository=lambda: repository,

@@ -21,7 +21,7 @@ class SharedLock:
             self._wait(fcntl.LOCK_SH, "Waiting for `clean` to finish")
 
     @contextmanager
-    def hold_alone(self) -> Iterator[None]:
+    def hold_exclusive(self) -> Iterator[None]:
         self._wait(fcntl.LOCK_EX, "Waiting for the other torchkiln runs to finish")
         try:
             yield

@@ -12,7 +12,7 @@ from torchkiln.publish.tags import Listing
 from torchkiln.reference import DIGEST, TAG
 from torchkiln.registry import Store
 
-_LONGEST_REASON = 2000
+_MAX_REASON = 2000
 
 
 def roll_back_alias(
@@ -50,6 +50,6 @@ def _only_alias(store: Store) -> str:
 
 
 def _bounded(reason: str) -> str:
-    if len(reason) > _LONGEST_REASON:
-        raise BadInput(f"--reason has over {_LONGEST_REASON:,} characters.", "Link to the rest.")
+    if len(reason) > _MAX_REASON:
+        raise BadInput(f"--reason has over {_MAX_REASON:,} characters.", "Link to the rest.")
     return reason.strip().encode(errors="replace").decode()

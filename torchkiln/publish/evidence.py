@@ -50,7 +50,7 @@ def gather(
             raise
         except Failed as problem:
             problems.append(f"{tag}: {problem.cause}")
-    return sorted(valid, key=_merit, reverse=True), problems
+    return sorted(valid, key=_sort_key, reverse=True), problems
 
 
 def attach(
@@ -66,7 +66,7 @@ def attach(
     return tag
 
 
-def _merit(evidence: Evidence) -> tuple[int, str, bool, bool]:
+def _sort_key(evidence: Evidence) -> tuple[int, str, bool, bool]:
     certificate = evidence.certificate
     latest = max(each.started for each in certificate.results)
     return LEVELS.index(certificate.level), latest, bool(certificate.sbom), evidence.is_signed

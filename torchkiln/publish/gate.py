@@ -21,7 +21,7 @@ def admit(
     name: str,
     content_id: str,
     checks: str | None,
-    least: Level,
+    min_level: Level,
     all_results: Sequence[Results],
     day: date,
     find_baseline: FindBaseline = lambda hardware: None,
@@ -50,10 +50,10 @@ def admit(
     if verdict.level is None:
         cause = f"{name} is only partly tested: no full run has passed {missing}."
         raise Refused("partly-tested", cause, retest)
-    if not reaches(verdict.level, least):
+    if not reaches(verdict.level, min_level):
         raise Refused(
             "level-too-low",
-            f"{name} is certified at `{verdict.level}`, below its `certify: {least}`. "
+            f"{name} is certified at `{verdict.level}`, below its `certify: {min_level}`. "
             f"These have not run: {missing}.",
             "Test it on a machine that has the hardware.",
         )

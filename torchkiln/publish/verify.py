@@ -45,17 +45,17 @@ class Verified:
 
 
 def verify(
-    store: Store, reference: Reference, least: Level = "cpu", key: PublicKey | None = None
+    store: Store, reference: Reference, min_level: Level = "cpu", key: PublicKey | None = None
 ) -> Verified:
     image = require_image(store, reference)
     listing = tags.Listing(store.tags())
     if revoked := withdrawal_of(store, listing, "revoked", image.manifest.digest):
         raise Refused("revoked", f"{reference} was {revoked}", "Use another release.")
     verified = examine(store, listing, reference, image, key)
-    if not reaches(verified.certificate.level, least):
+    if not reaches(verified.certificate.level, min_level):
         raise Refused(
             "level-too-low",
-            f"{reference} is certified at `{verified.certificate.level}`, below `{least}`.",
+            f"{reference} is certified at `{verified.certificate.level}`, below `{min_level}`.",
             detail="\n".join(verified.ignored),
         )
     return verified

@@ -34,14 +34,14 @@ def authorization(
     if identity := login.get("identitytoken"):
         grant = {"grant_type": "refresh_token", "refresh_token": conceal(identity)}
         form = {**query, **grant, "client_id": "torchkiln"}
-        answer = send("POST", realm, data=form, allow_redirects=False)  # a 307 would pass it on
+        response = send("POST", realm, data=form, allow_redirects=False)  # a 307 would pass it on
     else:
-        answer = send("GET", realm, params=query, headers={"Authorization": basic})
+        response = send("GET", realm, params=query, headers={"Authorization": basic})
     try:
-        token = answer.json().get("token") or answer.json().get("access_token")
+        token = response.json().get("token") or response.json().get("access_token")
     except (ValueError, AttributeError):
         return None
-    return f"Bearer {conceal(token)}" if answer.ok and isinstance(token, str) else None
+    return f"Bearer {conceal(token)}" if response.ok and isinstance(token, str) else None
 
 
 def _login(host: str) -> dict[str, str]:

@@ -13,9 +13,9 @@ def repositories_under(
     """Their whole names. `prefix` is a host and an optional path."""
     host = prefix.partition("/")[0]
     names = []
-    for answer in Connection(host, insecure, ca_bundle).pages("/v2/_catalog"):
+    for response in Connection(host, insecure, ca_bundle).pages("/v2/_catalog"):
         try:
-            names += [f"{host}/{name}" for name in answer.json()["repositories"] or []]
+            names += [f"{host}/{name}" for name in response.json()["repositories"] or []]
         except (ValueError, KeyError, TypeError, RecursionError):
             raise Failed(f"{host} served no valid list of repositories.") from None
     return sorted(name for name in set(names) if name.startswith(f"{prefix}/"))

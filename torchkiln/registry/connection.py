@@ -15,7 +15,7 @@ from torchkiln.errors import Failed, Unavailable
 from torchkiln.reference import address_of, may_speak_http
 from torchkiln.registry.auth import authorization
 
-MOST_BYTES = 32_000_000  # of what is held in memory; layers and SBOMs are streamed
+MAX_BYTES = 32_000_000  # of what is held in memory; layers and SBOMs are streamed
 CHUNK_BYTES = 1 << 20
 PAUSES: tuple[float, ...] = (0.2, 1, 3)
 CONNECT_SECONDS: float = 10
@@ -106,9 +106,9 @@ class Connection:
         """A list, page by page. The first may be absent, but a later one must be there."""
         paths = [path]
         for each in paths:
-            answer = self.request("GET", each, may_be_absent=may_be_absent and len(paths) == 1)
-            yield answer
-            if (following := answer.links.get("next", {}).get("url")) and following not in paths:
+            response = self.request("GET", each, may_be_absent=may_be_absent and len(paths) == 1)
+            yield response
+            if (following := response.links.get("next", {}).get("url")) and following not in paths:
                 paths.append(following)
 
     def download(self, path: str) -> Iterator[bytes]:
@@ -172,9 +172,9 @@ class Connection:
         content = bytearray()
         for chunk in response.iter_content(CHUNK_BYTES):
             content += chunk
-            if len(content) > MOST_BYTES:
+            if len(content) > MAX_BYTES:
                 response.close()
-                raise Failed(f"{self.host} sent more than {MOST_BYTES:,} bytes in one answer.")
+                raise Failed(f"{self.host} sent more than {MAX_BYTES:,} bytes in one answer.")
         response._content = bytes(content)  # requests has no limit of its own
 
     def _unavailable(self, url: str, reason: str, fix: str = _TRY_AGAIN) -> Unavailable:

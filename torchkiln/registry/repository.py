@@ -30,21 +30,21 @@ class Repository(Store):
     def tags(self) -> list[str]:
         tags: list[str] = []
         # An empty repository is a 404.
-        for answer in self._connection.pages(f"{self._path}/tags/list", may_be_absent=True):
+        for response in self._connection.pages(f"{self._path}/tags/list", may_be_absent=True):
             with self._well_formed("list of tags"):
-                tags += map(str, answer.json().get("tags") or []) if answer.ok else []
+                tags += map(str, response.json().get("tags") or []) if response.ok else []
         return tags
 
     def manifest(self, version: str) -> Manifest | None:
-        answer = self._connection.request(
+        response = self._connection.request(
             "GET",
             f"{self._path}/manifests/{version}",
             headers={"Accept": ", ".join(_ACCEPTED)},
             may_be_absent=True,
         )
-        if not answer.ok:
+        if not response.ok:
             return None
-        manifest = Manifest(answer.content, answer.headers.get("Content-Type", OCI_MANIFEST))
+        manifest = Manifest(response.content, response.headers.get("Content-Type", OCI_MANIFEST))
         if re.fullmatch(DIGEST, version):
             self._check(manifest.digest, version)
         return manifest

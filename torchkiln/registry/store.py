@@ -16,7 +16,7 @@ from torchkiln.errors import BadInput, Failed
 from torchkiln.formats.image import ImageConfig
 from torchkiln.hashing import canonical_json, digest_of, hash_file
 from torchkiln.reference import DIGEST, Reference
-from torchkiln.registry.connection import CHUNK_BYTES, MOST_BYTES, Rejected
+from torchkiln.registry.connection import CHUNK_BYTES, MAX_BYTES, Rejected
 
 OCI_MANIFEST = "application/vnd.oci.image.manifest.v1+json"
 OCI_INDEX = "application/vnd.oci.image.index.v1+json"
@@ -97,7 +97,7 @@ class Store(ABC):
         return RemoteImage(manifest, config, size, index_digest)
 
     def blob(self, digest: str) -> bytes:
-        return b"".join(self._chunks(self._sha256(digest), MOST_BYTES))
+        return b"".join(self._chunks(self._sha256(digest), MAX_BYTES))
 
     def blobs_of(self, manifest: Manifest) -> list[Blob]:
         """Its configuration and its layers. Nothing is read yet."""
@@ -140,12 +140,12 @@ class Store(ABC):
         digest, size = self._sha256(descriptor["digest"]), int(descriptor["size"])
         return Blob(digest, size, partial(self._chunks, digest, size), self)
 
-    def _chunks(self, digest: str, most_bytes: int) -> Iterator[bytes]:
+    def _chunks(self, digest: str, max_bytes: int) -> Iterator[bytes]:
         """The last chunk waits for the check, so that no reader gets the whole of a bad blob."""
         hasher, size, waiting = hashlib.sha256(), 0, b""
         for chunk in self._read(digest):
-            if (size := size + len(chunk)) > most_bytes:
-                raise Failed(f"{self.reference} served over {most_bytes:,} bytes for {digest}.")
+            if (size := size + len(chunk)) > max_bytes:
+                raise Failed(f"{self.reference} served over {max_bytes:,} bytes for {digest}.")
             interruption.check()
             hasher.update(chunk)
             if waiting:

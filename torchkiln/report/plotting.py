@@ -7,8 +7,8 @@ from dataclasses import dataclass
 WIDTH, HEIGHT = 280, 166
 LEFT, RIGHT, TOP, BOTTOM = 40, 262, 10, 142
 REFERENCE = "reference"
-_MOST_POINTS = 400
-_MOST_TICKS = 5
+_MAX_POINTS = 400
+_MAX_TICKS = 5
 
 Values = Sequence[int | float | None]
 
@@ -73,7 +73,7 @@ def plot(curves: Mapping[str, Values], sizes: Values | None = None) -> Plot:
 def _line(
     name: str, style: str, points: list[tuple[float, float | None]], across: Scale, up: Scale
 ) -> Line:
-    stride = math.ceil(len(points) / _MOST_POINTS)
+    stride = math.ceil(len(points) / _MAX_POINTS)
     path, gaps, pen_is_down = [], set(), False
     for index, (x, y) in enumerate(points):
         if y is None:
@@ -87,7 +87,7 @@ def _line(
 
 
 def _round_step(span: float) -> float:
-    rough = span / (_MOST_TICKS - 1)
+    rough = span / (_MAX_TICKS - 1)
     power = 10.0 ** math.floor(math.log10(rough))
     return next(power * factor for factor in (1, 2, 5, 10, 20) if power * factor >= rough)
 
@@ -109,7 +109,7 @@ def _steps(count: int) -> Scale:
 
 def _sizes(sizes: list[float]) -> Scale:
     distinct = sorted(set(sizes)) or [1]
-    shown = distinct[:: -math.ceil(len(distinct) / (_MOST_TICKS - 1))]
+    shown = distinct[:: -math.ceil(len(distinct) / (_MAX_TICKS - 1))]
     ticks = [(size, _in_bytes(size)) for size in shown]
     return Scale(distinct[0], distinct[-1], ticks, logarithmic=True)
 

@@ -19,7 +19,7 @@ _FOLDER = bundled.TEMPLATES / "report"
 _UNPRINTABLE = re.compile(
     "\x1b\\[[0-9;]*m|[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
 )
-_MOST_IN_PAGE, _MOST_IN_SUMMARY = 20_000, 400  # characters of one text
+_MAX_IN_PAGE, _MAX_IN_SUMMARY = 20_000, 400  # characters of one text
 
 
 def as_html(data: ReportData) -> str:
@@ -61,11 +61,11 @@ def _plain(value: object, most: int) -> str:
 
 
 def _for_page(value: object) -> str:
-    return value if isinstance(value, Markup) else _plain(value, _MOST_IN_PAGE)
+    return value if isinstance(value, Markup) else _plain(value, _MAX_IN_PAGE)
 
 
 def _for_summary(value: object) -> str:
-    line = " ".join(_plain(value, _MOST_IN_SUMMARY).split())
+    line = " ".join(_plain(value, _MAX_IN_SUMMARY).split())
     return re.sub(r"[\\`*_\[\]<>|&~#!$@]|:(?=//)|(?<=www)\.", r"\\\g<0>", line)
 
 

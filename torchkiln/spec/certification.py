@@ -34,12 +34,12 @@ def _day(value: Any) -> date:
     raise problem(f"{str(value)[:50]!r} is not a date", "Write it as in 2027-03-31.")
 
 
-def _share(value: Any) -> float:
+def _fraction(value: Any) -> float:
     text = str(value).strip()
     with suppress(ValueError):
-        share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
-        if 0 <= share < 1:
-            return share
+        fraction = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+        if 0 <= fraction < 1:
+            return fraction
     raise problem(f"{text[:50]!r} is not a share below 100%", "Write it as 15% or as 0.15.")
 
 
@@ -100,7 +100,7 @@ class FloorSpec(Strict):
 
 
 class SpeedSpec(Strict):
-    tolerance: Annotated[float, BeforeValidator(_share), _NUMBER] | None = None
+    tolerance: Annotated[float, BeforeValidator(_fraction), _NUMBER] | None = None
     """How much slower than the last release a figure may be."""
     floors: Annotated[
         list[FloorSpec],

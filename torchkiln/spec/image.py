@@ -113,7 +113,7 @@ class ImageSpec(VariantSpec):
     labels: dict[LabelName, TextOrEmpty] = {}
 
     @model_validator(mode="after")
-    def _one_foundation(self) -> Self:
+    def _one_base(self) -> Self:
         given = [key for key in ("parent", "dockerfile", "base") if getattr(self, key)]
         if len(given) > 1:
             cause = f"An image has either `{given[0]}` or `{given[1]}`"

@@ -10,7 +10,7 @@ from torchkiln.parsing.location import Location
 from torchkiln.parsing.text_file import read_text
 from torchkiln.spec.wanted import Wanted, check_url, parse_wanted
 
-_MOST_FILES = 100
+_MAX_FILES = 100
 _COMMENT = re.compile(r"(?:^|\s)#.*")
 _HASH = re.compile(r"\s+--hash[=\s]+sha256:([0-9a-f]{64})")
 _OPTION = re.compile(r"(--[a-z-]+|-[A-Za-z])[=\s]*(.*)")
@@ -90,9 +90,9 @@ class PipRequest:
     def _add_file(self, relative: str, where: Location, into: list[Wanted]) -> None:
         path = where.find(relative)
         self.files.append(path)
-        if len(self.files) > _MOST_FILES:
+        if len(self.files) > _MAX_FILES:
             raise BadInput(
-                f"This step reads more than {_MOST_FILES} requirements files.",
+                f"This step reads more than {_MAX_FILES} requirements files.",
                 f"See whether {relative} includes itself.",
                 where=where,
             )

@@ -14,7 +14,7 @@ from torchkiln.spec.image import ImageSpec
 from torchkiln.spec.variant import Variant, variants_of
 
 SPEC_NAMES = ("image.yaml", "image.yml")
-_MOST_ANCESTORS = 20
+_MAX_ANCESTORS = 20
 
 
 def find_root(start: Path) -> Path:
@@ -88,8 +88,8 @@ class Workspace:
             circle = " -> ".join([*chain[chain.index(parent) :], parent])
             fix = "Give one of them a `base` instead."
             raise BadInput(f"The parents form a circle: {circle}.", fix, where=where)
-        if len(chain) > _MOST_ANCESTORS:
-            cause = f"{chain[0]} has more than {_MOST_ANCESTORS} ancestors."
+        if len(chain) > _MAX_ANCESTORS:
+            cause = f"{chain[0]} has more than {_MAX_ANCESTORS} ancestors."
             raise BadInput(cause, "Merge some of them.", where=where)
         if parent not in self.image_names:
             others = [name for name in self.image_names if name not in chain]

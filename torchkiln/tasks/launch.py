@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from torchkiln.pipeline.run import Run
 
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
-_MOST_DAYS = 365
+_MAX_DAYS = 365
 
 
 @kiln_task(
@@ -125,8 +125,8 @@ def _seconds(text: str) -> int:
         text = "{}h{}m{}s".format(*clock.groups())
     _require("--time", text, r"(\d{1,9}[dhms])+", "it with a unit, as in 90m, 12h or 1d12h")
     seconds = sum(int(n) * _UNITS[unit] for n, unit in re.findall(r"(\d+)(\D)", text))
-    if not 0 < seconds <= _MOST_DAYS * _UNITS["d"]:
-        raise BadInput(f"--time cannot be {text!r}.", f"Write from 1s to {_MOST_DAYS}d.")
+    if not 0 < seconds <= _MAX_DAYS * _UNITS["d"]:
+        raise BadInput(f"--time cannot be {text!r}.", f"Write from 1s to {_MAX_DAYS}d.")
     return seconds
 
 

@@ -8,7 +8,7 @@ from torchkiln.certify.verdict import Verdict, best_hardware
 from torchkiln.formats.levels import reaches
 from torchkiln.formats.results import Check, Results
 
-_MOST_NAMES = 3
+_MAX_NAMES = 3
 
 
 def show_checks(name: str, all_results: list[Results], verdict: Verdict) -> None:
@@ -41,7 +41,7 @@ def _show_summary(name: str, checks: list[Check]) -> None:
         elif check.status in ("inherited", "waived"):
             terminal.show(f"  {check.label} is {check.status}. {' '.join(check.message.split())}")
     for reason, names in by_reason.items():
-        few = f" ({', '.join(dict.fromkeys(names))})" if len(names) <= _MOST_NAMES else ""
+        few = f" ({', '.join(dict.fromkeys(names))})" if len(names) <= _MAX_NAMES else ""
         terminal.show(f"  {len(names)} not run: {reason}{few}")
 
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from torchkiln.formats.results import Results
     from torchkiln.pipeline.run import Run
 
-_MOST_NODES = 512  # the limit of `recipes`, which would say so only after the queue
+_MAX_NODES = 512  # the limit of `recipes`, which would say so only after the queue
 
 
 @kiln_task(
@@ -64,7 +64,7 @@ def test(
         raise BadInput(f"There is no fabric {fabric!r}.", suggest(fabric, get_args(Fabric)))
     if base and not ref:
         raise BadInput("--base is for an image that --ref names.", "A spec names its own base.")
-    shape = flags.node_count(nodes, _MOST_NODES), flags.gpu_count(gpus_per_node), fabric or None
+    shape = flags.node_count(nodes, _MAX_NODES), flags.gpu_count(gpus_per_node), fabric or None
     options = CertifyOptions(on, *shape, only, force, base or None, Path(out) if out else None)
     show = collect if json else show_verdict
     if ref:

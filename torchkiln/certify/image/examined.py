@@ -8,8 +8,8 @@ from typing import Any
 from torchkiln.formats.document import Record
 from torchkiln.formats.image import ImageConfig
 from torchkiln.formats.inventory import Inventory
-from torchkiln.launch.job import STRANGER
-from torchkiln.lock.probes import answer_in, probe_command
+from torchkiln.launch.job import UNKNOWN_USER
+from torchkiln.lock.probes import probe_command, probe_result
 from torchkiln.processes import Outcome
 
 
@@ -57,7 +57,7 @@ class Examined:
     fingerprinted: Sequence[str] = ()
     _imports: dict[str, Attempt] = field(default_factory=dict)
 
-    def shell(self, script: str, user: str = STRANGER) -> str:
+    def shell(self, script: str, user: str = UNKNOWN_USER) -> str:
         """All that the script prints, however it ends."""
         return self.run(["sh", "-c", f"exec 2>&1; ({script}\n); true"], user).output
 
@@ -91,4 +91,4 @@ class Examined:
         return {module: self._imports[module] for module in wanted}
 
     def _ask(self, probe: str, arguments: Sequence[str] = ()) -> Any:
-        return answer_in(self.run(probe_command(probe, arguments), STRANGER), self.name)
+        return probe_result(self.run(probe_command(probe, arguments), UNKNOWN_USER), self.name)

@@ -15,7 +15,7 @@ from torchkiln.certify.image.expected import Expected
 from torchkiln.engine import Engine, run_container
 from torchkiln.formats.inventory import Inventory
 from torchkiln.launch.docker.launcher import DockerLauncher
-from torchkiln.launch.job import STRANGER, Job
+from torchkiln.launch.job import UNKNOWN_USER, Job
 from torchkiln.lock.probes import CachedRunner
 from torchkiln.processes import Outcome
 
@@ -91,7 +91,7 @@ def launch(expected: Expected) -> Callable[..., Outcome]:
 @pytest.fixture(scope="session")
 def plain_run(expected: Expected) -> Callable[[str], str]:
     """Why a script fails under a bare `docker run --user`, with nothing mounted."""
-    flags = ["--network=none", f"--user={STRANGER}", "--entrypoint=timeout", expected.reference]
+    flags = ["--network=none", f"--user={UNKNOWN_USER}", "--entrypoint=timeout", expected.reference]
 
     def run(script: str) -> str:
         outcome = run_container(Engine(), [*flags, "60", "sh", "-c", script], seconds=120)

@@ -42,7 +42,7 @@ _SHORTEST = 8
 _VENDORS = re.compile(
     r".*-packages/|.*/node_modules/|/usr/(?:local/)?(?:lib|include)|/usr/share/|/var/lib/"
 )
-_SPECIMENS = re.compile(r"(?i)[/_.-](?:test|example|sample|fixture|mock|demo|docs?/)")
+_TEST_DATA = re.compile(r"(?i)[/_.-](?:test|example|sample|fixture|mock|demo|docs?/)")
 _SETTINGS = re.compile(
     r"(?i)(?:/\.[^/]+|/(?:credentials|config|environment|stored_tokens|[\w.-]*rc)"
     r"|\.(?:env|conf|cfg|ini|toml|ya?ml|json|properties|list|sources|sh|txt))$"
@@ -74,7 +74,7 @@ def in_file(path: str, content: bytes, known: Mapping[str, bytes]) -> Iterator[s
     """The kinds of secret. `known` has those whose values we know, by a name for each."""
     yield from (name for name, value in known.items() if value in content)
     is_vendors = _VENDORS.match(path)
-    if b"\0" in content[:1024] or (is_vendors and _SPECIMENS.search(path)):
+    if b"\0" in content[:1024] or (is_vendors and _TEST_DATA.search(path)):
         return
     yield from (kind for kind, _ in _tokens(content))
     if is_vendors or len(content) > 1 << 18:

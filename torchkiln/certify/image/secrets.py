@@ -92,7 +92,8 @@ def _in_layers(
     }
     rules = [hash_file(Path(secret_rules.__file__)), sorted(by_value.items())]
     kept = {
-        n: Home(home).answers / f"{hash_data([layer, rules])}.json" for n, layer in added.items()
+        n: Home(home).probe_cache / f"{hash_data([layer, rules])}.json"
+        for n, layer in added.items()
     }
     unread = {file: number for number, file in kept.items() if not file.exists()}
     try:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from torchkiln.errors import Failed, Unavailable, tail
 from torchkiln.launch.kubernetes.manifests import Object
 
-_ANSWER_SECONDS = 60
+_RESPONSE_SECONDS = 60
 _REFUSED = re.compile(
     r"Error from server \((BadRequest|Forbidden|Invalid|NotFound|AlreadyExists)\)|"
     r"is invalid|denied the request"
@@ -44,11 +44,11 @@ class Kubectl:
                 input=stdin,
                 capture_output=True,
                 errors="replace",
-                timeout=_ANSWER_SECONDS,
+                timeout=_RESPONSE_SECONDS,
                 process_group=0,  # out of the reach of Ctrl-C, which is ours to handle
             )
         except subprocess.TimeoutExpired:
-            raise _unreachable(f"kubectl was silent for {_ANSWER_SECONDS} s.") from None
+            raise _unreachable(f"kubectl was silent for {_RESPONSE_SECONDS} s.") from None
         if done.returncode and _REFUSED.search(done.stderr):
             fix = "Check the settings under `kubernetes`, and your rights in the namespace."
             raise Failed("Kubernetes refused the job.", fix, detail=tail(done.stderr, 8))

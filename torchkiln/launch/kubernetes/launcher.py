@@ -72,7 +72,7 @@ class KubernetesLauncher(Launcher):
             if not ending.timed_out:
                 submitted.drain(GRACE_SECONDS if ending.status else _DRAIN_SECONDS)
         finally:
-            submitted.withdraw()
+            submitted.cancel()
         return conclude(job, ending, {node: each.text for node, each in submitted.logs.items()})
 
     def _create(self, job: Job, name: str, keep_seconds: int) -> None:
@@ -111,9 +111,9 @@ class _Submitted:
             return Ending(1, remark="Somebody deleted the Job.")
         self._note([each for each in found if each["kind"] == "Pod"])
         state = state_of(batches[0], self.pods)
-        if isinstance(state, Waiting) and not state.hopeless and (warning := self._warning(state)):
-            hopeless = "violates PodSecurity" in warning  # a quota, unlike that, may be freed
-            return replace(state, reason=f"{state.reason} ({warning})", hopeless=hopeless)
+        if isinstance(state, Waiting) and not state.permanent and (warning := self._warning(state)):
+            permanent = "violates PodSecurity" in warning  # a quota, unlike that, may be freed
+            return replace(state, reason=f"{state.reason} ({warning})", permanent=permanent)
         return state
 
     def drain(self, seconds: float) -> None:
@@ -125,7 +125,7 @@ class _Submitted:
             for log in self.logs.values():
                 log.wait(max(deadline - time.monotonic(), 1))
 
-    def withdraw(self) -> None:
+    def cancel(self) -> None:
         with uninterrupted():
             try:
                 _delete(self.kubectl, self.name)

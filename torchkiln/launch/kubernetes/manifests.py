@@ -8,7 +8,7 @@ from torchkiln.launch.job import (
     BACKSTOP_SECONDS,
     GRACE_SECONDS,
     MASTER_PORT,
-    STRANGER,
+    UNKNOWN_USER,
     Additions,
     Job,
     Mount,
@@ -101,7 +101,7 @@ class KubernetesSetup:
     def _security(self, job: Job) -> Object:
         # RDMA pins memory. Pods have no ulimits, and IPC_LOCK serves root alone.
         pins_memory = self.ipc_lock and job.nodes > 1 and job.gpus_per_node > 0
-        user = "0" if pins_memory and job.user == STRANGER else job.user
+        user = "0" if pins_memory and job.user == UNKNOWN_USER else job.user
         keys = zip(("runAsUser", "runAsGroup"), user.split(":"), strict=False)
         ids = {key: int(number) for key, number in keys if number}
         unprivileged = bool(ids.get("runAsUser"))

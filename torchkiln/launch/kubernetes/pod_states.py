@@ -16,7 +16,14 @@ _PLACE_FIX = (
 _NEVER_PULLED = ("ErrImageNeverPull", "InvalidImageName")
 # The kubelet retries a pull by itself, and a back-off follows even a passing fault.
 _PULL_FAILED = ("ErrImagePull", "ImagePullBackOff", *_NEVER_PULLED)
-_FOR_GOOD = ("not found", "manifest unknown", "denied", "unauthorized", "forbidden", "no such host")
+_PERMANENT_ERRORS = (
+    "not found",
+    "manifest unknown",
+    "denied",
+    "unauthorized",
+    "forbidden",
+    "no such host",
+)
 
 
 def state_of(batch: Object, pods: Mapping[int, Object]) -> State:
@@ -32,7 +39,7 @@ def state_of(batch: Object, pods: Mapping[int, Object]) -> State:
     if batch["spec"].get("suspend"):
         return Waiting("the Job is suspended, as while a queue has not admitted it")
     waits = [_wait(node, pods.get(node)) for node in range(batch["spec"]["completions"])]
-    return max(filter(None, waits), key=lambda wait: wait.hopeless, default=Running())
+    return max(filter(None, waits), key=lambda wait: wait.permanent, default=Running())
 
 
 def has_started(pod: Object) -> bool:
@@ -53,7 +60,9 @@ def _wait(node: int, pod: Object | None) -> Waiting | None:
     waiting = _container_state(pod).get("waiting", {})
     reason, message = waiting.get("reason", "Pending"), waiting.get("message", "")
     if reason in _PULL_FAILED:
-        final = reason in _NEVER_PULLED or any(each in message.lower() for each in _FOR_GOOD)
+        final = reason in _NEVER_PULLED or any(
+            each in message.lower() for each in _PERMANENT_ERRORS
+        )
         return Waiting(f"node {node} cannot pull the image: {message or reason}", _PULL_FIX, final)
     text = f"node {node} is {reason}{f': {message}' if message else ''}"
     return Waiting(text, "Check its mounts and kubernetes.pod_patch, or raise start_seconds.")

@@ -24,8 +24,8 @@ from torchkiln.launch.watching import State, watch
 from torchkiln.paths import Home
 from torchkiln.reference import may_speak_http
 
-_ANSWER_SECONDS = 90
-_UNANSWERED = re.compile("timed out|Zero Bytes")
+_RESPONSE_SECONDS = 90
+_NO_RESPONSE = re.compile("timed out|Zero Bytes")
 _UNREACHABLE = re.compile(
     "Unable to contact|configuration source|configuration file|[Mm]unge|"
     "authentication error|Connection refused"
@@ -72,7 +72,7 @@ class SlurmLauncher(Launcher):
         try:
             number = self._submit(job, name)
         except BaseException:
-            self._withdraw(name)
+            self._cancel(name)
             raise
         first_log = shlex.quote(str(SlurmLogs(self.folder / name).of_node(0)))
         return number, f"Follow it with `tail -F {first_log}`; `scancel {number}` ends it."
@@ -103,7 +103,7 @@ class SlurmLauncher(Launcher):
                     if path := log_of(node, log):
                         files.write_atomically(path, redact(output))
             finally:
-                self._withdraw(name)
+                self._cancel(name)
 
     def _submit(self, job: Job, name: str, *options: str) -> str:
         script = self.setup.script(job, name)
@@ -116,7 +116,7 @@ class SlurmLauncher(Launcher):
         submitted = _slurm("sbatch", "--parsable", *options, path.name, cwd=folder)
         if submitted.succeeded and (number := re.search(r"^(\d+)(;.*)?$", submitted.output, re.M)):
             return number[1]
-        if submitted.timed_out or _UNANSWERED.search(submitted.output):  # it may have arrived
+        if submitted.timed_out or _NO_RESPONSE.search(submitted.output):  # it may have arrived
             raise _unreachable(submitted)
         files.remove(folder)
         if _UNREACHABLE.search(submitted.output):
@@ -127,7 +127,7 @@ class SlurmLauncher(Launcher):
             detail=tail(submitted.output, 5),
         )
 
-    def _withdraw(self, name: str) -> None:
+    def _cancel(self, name: str) -> None:
         """By name, because an interrupted sbatch may have submitted it without telling us."""
         if (folder := self.folder / name).exists():
             with uninterrupted():
@@ -139,7 +139,7 @@ class SlurmLauncher(Launcher):
 
 def _slurm(*command: str, cwd: Path | None = None) -> processes.Outcome:
     env = {f"SBATCH_{name}": None for name in _OVERRIDES}
-    return processes.run(command, seconds=_ANSWER_SECONDS, env=env, cwd=cwd)
+    return processes.run(command, seconds=_RESPONSE_SECONDS, env=env, cwd=cwd)
 
 
 def _unreachable(outcome: processes.Outcome) -> Unavailable:

@@ -32,7 +32,7 @@ def state_of(record: str) -> State:
         text = f"Slurm gives the reason {reason}" if reason != "None" else "Slurm has it queued"
         for pattern, fix in _NEVER_STARTS.items():
             if re.fullmatch(pattern, reason):  # of several partitions, the reason names one
-                return Waiting(text, fix, hopeless="," not in fields.get("Partition", ""))
+                return Waiting(text, fix, permanent="," not in fields.get("Partition", ""))
         return Waiting(text)
     if state == "COMPLETED":
         return Ending()

@@ -20,7 +20,7 @@ from torchkiln.pipeline.stored_locks import locked_plan
 def clean_up(run: Run, *, everything: bool, dry_run: bool) -> list[Waste]:
     """What went, or would go. With `everything`, this workspace counts as needing nothing."""
     home, ledger = run.services.settings.home, Ledger(run.services.settings.home)
-    with nullcontext() if dry_run else run.services.home_lock.hold_alone():
+    with nullcontext() if dry_run else run.services.home_lock.hold_exclusive():
         notes = ledger.needs()
         living = {
             file: needs

@@ -54,7 +54,7 @@ def unused_entries(home: Path, in_use: Collection[str]) -> Iterator[Waste]:
 def caches(home: Path) -> Iterator[Waste]:
     names = Home(home)
     bases = map(names.base_context, BUILTIN_BASES)
-    for folder in (names.uv_cache, names.answers, *bases, names.store / "locks"):
+    for folder in (names.uv_cache, names.probe_cache, *bases, names.store / "locks"):
         if folder.is_dir():
             yield _waste("cache", folder)
 
