@@ -66,7 +66,7 @@ class Report:
         lines = [
             *(f"| {' | '.join(cells)} |" for cells in table),
             "",
-            f"Medians, with the least and the most in brackets. Measured on {machine.started[:10]}",
+            f"Medians, with the range in brackets. Measured on {machine.started[:10]}",
             f"on {machine.cores} cores of {machine.cpu} with {machine.memory_gb} GB, using no GPU. "
             f"The load average before was {machine.load}.",
             *(f"\nThe row `{row}` did not finish: {why}" for row, why in self.failures.items()),

@@ -1,4 +1,4 @@
-"""Writes that a crash or a second process cannot leave half done."""
+"""Atomic writes and file locks, safe against crashes and concurrent processes."""
 
 import os
 import shutil

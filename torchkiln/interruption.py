@@ -1,4 +1,4 @@
-"""Passes Ctrl-C on to the threads of --jobs, and holds it back during a clean-up."""
+"""Passes Ctrl-C on to the threads of --jobs, and ignores it during a clean-up."""
 
 import signal
 import threading
@@ -10,7 +10,7 @@ _stop: ContextVar[threading.Event] = ContextVar("stop")
 
 
 def stop_on(stop: threading.Event) -> None:
-    """From now on, setting `stop` interrupts this thread. Python signals the main one alone."""
+    """From now on, setting `stop` interrupts this thread. Signals reach only the main one."""
     _stop.set(stop)
 
 

@@ -1,4 +1,4 @@
-"""Runs independent pieces of work side by side."""
+"""Runs independent pieces of work in parallel."""
 
 import threading
 import time

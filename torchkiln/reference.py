@@ -82,7 +82,7 @@ class Reference:
 
 
 def address_of(host: str) -> str:
-    """Where a registry's API answers."""
+    """The host that serves a registry's API."""
     return "registry-1.docker.io" if host == DOCKER_HUB else host
 
 

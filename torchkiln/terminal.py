@@ -21,7 +21,7 @@ from torchkiln.credentials import redact
 
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _LOG_WIDTH = 180
-# A log gets a sign of life from a long stage at these times, and then at the last interval.
+# Intervals between a long stage's progress lines in a log. The last one repeats.
 _HEARTBEAT_SECONDS = (20, 60, 180, 420)
 _STYLES = {"passed": "green", "failed": "bold red", "not run": "yellow", "inherited": "yellow"}
 
@@ -44,7 +44,7 @@ def program() -> str:
 
 
 def _safe(text: object) -> str:
-    """Text from images and registries must neither leak a credential nor steer the terminal."""
+    """Text from images and registries must not leak a credential or send escape codes."""
     return _ESCAPES.sub("", redact(str(text))).replace("`invoke ", f"`{program()} ")
 
 
@@ -90,7 +90,7 @@ def progress(title: str) -> Iterator[Callable[[str], None]]:
             yield lambda step: rewrite(_safe(f"{title}: {step}"))
     elif is_verbose():
         say(f"{title} ...")
-        # The lines of parallel jobs mingle, so each says whose it is.
+        # The lines of parallel jobs interleave, so each names its job.
         label = "" if threading.current_thread() is threading.main_thread() else f"{title}: "
         yield lambda step: say(f"    {label}{step[:_LOG_WIDTH]}")
     else:
@@ -118,7 +118,7 @@ def _heartbeat(title: str) -> Iterator[Callable[[str], None]]:
 
 
 def end_progress() -> None:
-    """Give the cursor back, although a job may still be running."""
+    """Restore the cursor, although a job may still be running."""
     _live_lines.display.live.stop()
 
 

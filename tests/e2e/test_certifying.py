@@ -1,4 +1,4 @@
-"""Every check fails when its subject is broken, and no container outlives its run."""
+"""Every check fails when what it tests is broken, and no container outlives its run."""
 
 import json
 import signal
@@ -105,7 +105,9 @@ def test_an_optional_recipe_is_excused_only_if_the_base_fails_it_too(kiln):
 
 def test_an_exit_without_results_is_no_pass(kiln):
     with_startup_code(kiln, "import os, sys\nif 'certify' in sys.orig_argv:\n    os._exit(0)\n")
-    assert "status 0 and no whole results" in kiln("build", "test", "--only", "nccl", status=1).err
+    assert (
+        "status 0 and no complete results" in kiln("build", "test", "--only", "nccl", status=1).err
+    )
 
 
 def test_a_hang_ends_at_the_time_limit(kiln, containers):

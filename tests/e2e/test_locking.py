@@ -80,7 +80,7 @@ def test_a_childs_lock_builds_on_its_parents_and_goes_stale_with_it(app, server)
     assert [each["lock"] for each in app("status", "--json").json] == ["current", "stale"]
 
 
-def test_lock_shows_its_choices_and_strict_refuses_a_fall(app, server):
+def test_lock_shows_its_choices_and_strict_refuses_a_held_back_package(app, server):
     server.wheel("server", "0.2"), server.wheel("server", "0.35", ["torch==9"])
     server.wheel("data", "1.0", ["fsspec<2026"]), server.wheel("fsspec", "2025.1")
     app.spec("base: cpu\nsteps: [pip: server data]")

@@ -89,6 +89,6 @@ def test_down_leaves_a_process_that_took_over_the_id(kiln, tmp_path):
     with subprocess.Popen(["sleep", "60"]) as stranger:
         (tmp_path / "registry").mkdir()
         (tmp_path / "registry/process.json").write_text(f'{{"pid": {stranger.pid}}}')
-        assert "Nothing of ours runs" in kiln("down", TORCHKILN_HOME=str(tmp_path)).err
+        assert "Neither is running" in kiln("down", TORCHKILN_HOME=str(tmp_path)).err
         assert stranger.poll() is None
         stranger.kill()

@@ -77,7 +77,7 @@ def test_push_refuses_and_leaves_no_tag(tested, repository_of, spoil, reason):
     assert repository_of(tested, "pytorch").tags() == []
 
 
-def test_a_look_at_one_check_keeps_a_whole_runs_results(tested):
+def test_a_partial_run_that_passes_keeps_the_full_results(tested):
     tested("test", "--only", "no/such", *PYTORCH, status=2)
     tested("test", "--only", "any-user-can-work", *PYTORCH)
     assert tested("status", "--json", *PYTORCH).json[0]["level"] == "cpu"
@@ -90,7 +90,7 @@ def test_push_with_nothing_built_is_an_error(kiln):
 
 def test_a_registry_that_is_not_there_is_status_3(tested):
     finished = tested("push", status=3, TORCHKILN_REGISTRY="127.0.0.1:1/team")
-    assert "127.0.0.1:1 does not answer: Connection refused" in finished.err
+    assert "127.0.0.1:1 does not respond: Connection refused" in finished.err
 
 
 def test_tags_are_written_in_order_and_aliases_can_be_off(tested, repository_of):

@@ -23,12 +23,12 @@ from torchkiln.registry import Repository, connection
 PATIENCE = 120
 
 
-def lose_the_answer(request):
+def lose_the_response(request):
     request.forward()
     return HANG_UP
 
 
-def cut_the_answer(request):
+def cut_the_response(request):
     status, headers, body = request.forward()
     announced = headers | {
         "Content-Length": len(body)
@@ -48,8 +48,8 @@ FAULTS = {
     "500": lambda request: (500, {}, b""),
     "429": lambda request: (429, {"Retry-After": "0"}, b""),
     "cut before": lambda request: HANG_UP,
-    "cut during": cut_the_answer,
-    "cut after": lose_the_answer,
+    "cut during": cut_the_response,
+    "cut after": lose_the_response,
     "stall": stall,
 }
 QUICK = {("cut after", True), ("500", False)}
@@ -142,7 +142,7 @@ def test_each_request_of_a_release_broken_in_turn(app, registry, monkeypatch, fa
 def test_each_request_of_the_engines_upload_broken_in_turn(
     kiln, repository_of, registry, engine, tmp_path
 ):
-    """The engine waits 5 s before it tries a layer again, so the cases run side by side."""
+    """The engine waits 5 s before it tries a layer again, so the cases run in parallel."""
 
     def attempt(index, fault):
         name = uuid.uuid4().hex

@@ -125,7 +125,7 @@ def test_a_changed_blob_is_refused(through):
         round_trip(through(habit))
 
 
-def test_an_answer_without_a_length_is_bounded_too(through, monkeypatch):
+def test_a_response_without_a_length_is_bounded_too(through, monkeypatch):
     monkeypatch.setattr(connection, "MAX_BYTES", 100)
     chunked = 200, {"Transfer-Encoding": "chunked"}, b"c8\r\n" + b" " * 200 + b"\r\n0\r\n\r\n"
     with pytest.raises(Failed, match="more than 100 bytes"):

@@ -130,7 +130,7 @@ def test_revoke_moves_the_alias_and_deletes_nothing(kiln, app):
     assert history(app, -1)[0].alias == "cpu"
 
 
-def test_a_spoilt_record_still_revokes(app):
+def test_a_corrupt_record_still_revokes(app):
     [release] = history(app, 0)
     app.put_artifact(withdrawal_tag("revoked", release.digest), "x/y", {"text/plain": b"?"})
     with pytest.raises(Failed, match="was revoked"):

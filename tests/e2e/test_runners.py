@@ -78,7 +78,7 @@ EXPIRED = [{"check": "no-host-is-baked-in", "reason": "Was so.", "until": "2020-
         (lambda folder: edit(folder / RECIPES, partial=True), 1, "untested in part"),
         (lambda folder: edit(folder / RECIPES, image=None), 1, "did not stage"),
         (lambda folder: edit(folder / "image.json", waivers=EXPIRED), 1, "has expired"),
-        (lambda folder: (folder / RECIPES).write_text("{"), 2, "not a whole"),
+        (lambda folder: (folder / RECIPES).write_text("{"), 2, "not a valid"),
         (shutil.rmtree, 2, "There are no results"),
     ],
 )

@@ -7,7 +7,7 @@ import pytest
 
 from torchkiln.certify.faults import Fault, listed
 
-# Each names something of one host or one job, or turns a fast transport off for all of them.
+# Each is specific to one host or one job, or turns a fast transport off for all of them.
 HOST_SETTINGS = {
     r"(NCCL|GLOO|TP)_SOCKET_IFNAME|NCCL_IB_HCA|UCX_NET_DEVICES": r"(?!\^|all$).+",
     r"NCCL_(IB|P2P|SHM)_DISABLE": r"[1-9]",
@@ -99,7 +99,9 @@ def test_no_host_is_baked_in(against_base):
             if re.fullmatch(names, name) and re.fullmatch(values, value)
         }
 
-    against_base(baked_in, "That holds on some hosts and not on others. Set it where jobs launch.")
+    against_base(
+        baked_in, "That is right on some hosts and wrong on others. Set it where jobs launch."
+    )
 
 
 def test_indexes_are_alive(against_base):

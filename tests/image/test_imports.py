@@ -18,7 +18,7 @@ ABSENT = re.compile(r"ModuleNotFoundError: No module named '(\w+)'")
 
 @pytest.fixture(scope="session")
 def modules(image, base, expected):
-    """Those to import, each with whether it is its package's main one."""
+    """The modules to import, each with whether it is its package's main module."""
     found = {}
     for name in {*affected(image, base), *(image.survey.packages.keys() & expected.untouched)}:
         own = [each for each in image.survey.packages[name].modules if not is_inner(each, image)]
@@ -58,7 +58,7 @@ def test_packages_import(against_base, image, base, expected, modules):
     needed = {name for names in requirements(image).values() for name in names}
 
     def is_unused(module, attempt):
-        """It waits for something that nobody asked for. What the base had was lost, though."""
+        """It only lacks something optional. That is still a fault if it imported in the base."""
         package, absent = image.owners[module], ABSENT.match(attempt.error)
         is_plug_in = absent and absent[1] in image.survey.packages[package].plugs_into
         # A dependent that cannot do without it fails its own import.

@@ -48,7 +48,7 @@ def test_compiled_code_loads(against_base, image, base, expected):
 
 
 def is_another_version(library, image):
-    """Of one of NVIDIA's libraries that the image has."""
+    """Whether it is another version of an NVIDIA library that the image has."""
     stem = f"{library.partition('.so')[0]}.so."
     names = [*image.libraries.found, *(file.rpartition("/")[2] for file in image.loads)]
     return stem.startswith(("libcu", "libnv")) and any(name.startswith(stem) for name in names)
@@ -74,7 +74,7 @@ def builds_beside(file, files):
 def test_libraries_resolve(against_base, image, base):
     def unresolved(examined):
         found = examined.libraries
-        # A program's own script may add the folder, unless it is on PATH or did without before.
+        # A wrapper script may add the folder, unless the program is on PATH or worked before.
         return {
             f"{file} {name}": Fault(
                 f"{file} needs {name}: cannot open shared object file", file, name

@@ -32,7 +32,7 @@ def test_an_unknown_image_is_bad_input(two_images):
 
 def test_a_missing_engine_is_status_3_and_is_said_once(two_images):
     error = two_images("build", "test", "push", status=3).err
-    assert error.partition("Failed:")[0].count("No Docker engine answers at DOCKER_HOST") == 1
+    assert error.partition("Failed:")[0].count("No Docker engine responds at DOCKER_HOST") == 1
 
 
 def test_dry_does_nothing(two_images):
@@ -47,7 +47,7 @@ def test_a_folder_without_images_is_bad_input(kiln):
 def test_a_broken_lock_is_reported_and_kept(two_images):
     lock = two_images.write("images/two/default.lock.json", "<<<<<<< HEAD")
     assert (
-        "default.lock.json: This is not a whole torchkiln.lock"
+        "default.lock.json: This is not a valid torchkiln.lock"
         in two_images("status", status=2).err
     )
     assert lock.read_text() == "<<<<<<< HEAD"

@@ -174,7 +174,7 @@ def test_the_checks_name_every_pool_with_the_failing_one_first(fleet):
     assert driver.figures == {"train": FORWARD, "desks": "no", "old": "native"}
     assert driver.message.splitlines()[0] == (
         "desks (RTX 4090, driver 550): no: CUDA 13.4 needs driver 580 at least, and forward "
-        "compatibility is for data-centre cards only. Upgrade the driver to 615 or later, or use "
+        "compatibility is for data-centre GPUs only. Upgrade the driver to 615 or later, or use "
         "a base with CUDA 12.4 or earlier."
     )
     assert (kernels.name, kernels.status) == ("fleet-has-kernels", "failed")

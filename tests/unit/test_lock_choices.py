@@ -38,7 +38,7 @@ def test_the_newest_needs_no_word(lock, index, capsys):
 
 
 @pytest.mark.parametrize("asked", ["server", "trainer[serve]"])
-def test_a_fall_names_the_conflict_and_the_ways_out(lock, index, capsys, asked):
+def test_a_held_back_package_names_the_conflict_and_the_fix(lock, index, capsys, asked):
     index.wheel("server", "0.2", ["torch>=2"])
     index.wheel("server", "0.35", ["torch==2.3.1"])
     index.wheel("trainer", "0.2", ["server; extra == 'serve'"], extras=["serve"])
@@ -56,7 +56,7 @@ def test_a_fall_names_the_conflict_and_the_ways_out(lock, index, capsys, asked):
     assert lock([f"pip: '{asked}<=0.2'"])[0].conflicts == []
 
 
-def test_a_fall_is_still_one_when_the_lock_is_renewed(lock, index):
+def test_a_package_is_still_held_back_when_the_lock_is_renewed(lock, index):
     index.wheel("server", "0.2")
     index.wheel("server", "0.35", ["torch==2.3.1"])
     assert lock(["pip: server sympy"], pins=lock(["pip: server"]))[0].conflicts[0].name == "server"
@@ -81,7 +81,7 @@ def test_a_conflict_that_only_uv_can_word_leaves_no_address_in_the_lock(lock, in
     assert "://" not in section.model_dump_json()
 
 
-def test_a_package_does_not_fall_for_the_sake_of_a_dependency(lock, index):
+def test_a_package_is_not_held_back_for_the_sake_of_a_dependency(lock, index):
     index.wheel("first", "1.0", ["core"])
     for version in ("1.0", "2.0"):
         index.wheel("core", version)
@@ -107,7 +107,7 @@ def test_what_is_no_conflict_is_noted_without_a_warning(lock, index, capsys, ste
     assert capsys.readouterr().err == ""
 
 
-def test_a_kept_pin_is_no_fall(lock, index):
+def test_a_kept_pin_is_not_a_conflict(lock, index):
     index.wheel("tool", "1.0")
     old = lock(["pip: tool"])
     index.wheel("tool", "2.0")

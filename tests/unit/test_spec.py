@@ -166,14 +166,14 @@ def test_a_requirements_file_that_includes_itself_is_refused(kiln):
         Workspace(kiln.root).select("app")
 
 
-def test_broken_specs_exit_with_2_and_spoil_no_other_image(kiln):
+def test_broken_specs_exit_with_2_and_affect_no_other_image(kiln):
     kiln.spec("base: cpu", "good")
     kiln.spec("parent: two", "one")
     kiln.spec("parent: one", "two")
     kiln.spec("base: cpu", "My Image")
     finished = kiln("status", "--json", status=2)
     assert [(each["image"], each["lock"]) for each in finished.json] == [("good", "missing")]
-    assert "images/two/image.yaml:1: The parents form a circle: one -> two -> one." in finished.err
+    assert "images/two/image.yaml:1: The parents form a cycle: one -> two -> one." in finished.err
     assert "No registry accepts 'My Image'" in finished.err
 
 

@@ -49,7 +49,7 @@ def timed(*samples, gpus=1, workload=1, **hardware):
         (timed(12, 12, 13, workload=2), None, "not-run"),
     ],
 )
-def test_the_best_sample_is_held_against_the_same_hardwares_median(results, tolerance, status):
+def test_the_best_sample_is_compared_with_the_same_hardwares_median(results, tolerance, status):
     baseline = Baseline("last", timed(60, 100, 400))
     assert judge_speed(results, SpeedRules(tolerance=tolerance), baseline).status == status
 
@@ -70,7 +70,7 @@ def test_a_repeat_adds_its_samples():
         ),
         (Floor(figure="tokens", at_least=101, hardware="test gpu"), "failed", "below"),
         (Floor(figure="tokens", at_least=101, hardware="cpu"), "not-run", "no floor applies"),
-        (Floor(figure="token", at_least=1), "failed", "no such figure (workload, tokens)"),
+        (Floor(figure="token", at_least=1), "failed", "no such metric (workload, tokens)"),
     ],
 )
 def test_floors(floor, status, words):

@@ -149,8 +149,8 @@ def test_results_are_found_among_noise_by_nonce_and_checksum():
     ("content", "advice"),
     [
         ('{"format": "torchkiln.results", "version": 2}', "Upgrade torchkiln"),
-        ("{", "not a whole"),
-        ("[]", "not a whole"),
+        ("{", "not a valid"),
+        ("[]", "not a valid"),
     ],
 )
 def test_a_newer_or_broken_file_is_refused(content, advice):

@@ -12,7 +12,7 @@ from torchkiln.spec.variant import Variant
 
 
 def adopted_digest(root: Variant, adoption: Adoption) -> str:
-    """Of the Dockerfile, its arguments, and the files that its context offers."""
+    """A hash of the Dockerfile, its arguments, and the files in its build context."""
     context = Tree(root.where.find(adoption.context), root.where.root)
     ignore_file = context.top / ".dockerignore"
     lines = ignore_file.read_text("utf-8-sig").splitlines() if ignore_file.exists() else []

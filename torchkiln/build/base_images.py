@@ -26,7 +26,7 @@ class Base:
 
 
 def base_image(variant: Variant, pin: BasePin | None, settings: Settings) -> str:
-    """What FROM says."""
+    """The image reference that goes after FROM."""
     pin = pin or defined_pin(variant, variant.platform or "")
     if pin is None:
         return str(Reference.parse(variant.base).through(settings.mirrors))
@@ -37,7 +37,7 @@ def base_image(variant: Variant, pin: BasePin | None, settings: Settings) -> str
 
 
 def defined_pin(variant: Variant, platform: str) -> BasePin | None:
-    """Of a base that we build ourselves, and that therefore takes no engine to identify."""
+    """The pin of a base that we build ourselves: a hash of its definition. Needs no engine."""
     root = variant.lineage[0]
     if adoption := root.spec.dockerfile:
         digest = adopted_digest(root, adoption)
@@ -48,7 +48,7 @@ def defined_pin(variant: Variant, platform: str) -> BasePin | None:
 
 
 def pin_base(site: Site, variant: Variant, platform: str) -> BasePin:
-    """What the spec's base stands for today."""
+    """Resolve the spec's base to its current digest."""
     if pin := defined_pin(variant, platform):
         return pin
     reference = Reference.parse(variant.base)
@@ -121,6 +121,6 @@ def _obtain(site: Site, variant: Variant, pin: BasePin, image: str) -> ImageConf
         return config
     raise Unavailable(
         f"This engine does not have the {pin.reference} that {variant} was locked on.",
-        "Load it, or run `invoke lock --upgrade` to take the base that there is.",
+        "Load it, or run `invoke lock --upgrade` to lock the base that it has now.",
         where=variant.base_where,
     )

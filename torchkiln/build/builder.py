@@ -45,9 +45,9 @@ class Builder:
         Ledger(self.site.settings.home).note_image(self.site.engine, tag)
 
     def read_metadata(self, plan: Plan, job: SourceJob, output: Path) -> None:
-        """Pure Python in isolation needs nothing of the earlier steps, which may take an hour."""
+        """An isolated, pure-Python build skips the earlier steps, which may take an hour."""
         if job.source.options.isolation and job.source.is_pure_python():
-            with suppress(Failed):  # its backend may yet call a program that a step installs
+            with suppress(Failed):  # its backend may need a program that a step installs
                 return self.run_source_job(plan.variables_only(job.source.step), job, output)
         return self.run_source_job(plan, job, output)
 
@@ -89,7 +89,7 @@ class Builder:
             cache_from=self.cache_from,
             **options,
         )
-        remove(context)  # after a failure it stays, to be looked at
+        remove(context)  # after a failure it is kept for debugging
 
     def _wheel(self, plan: Plan, step: PipStep, package: LockedPackage) -> Path:
         assert package.build, "only a source package is built"

@@ -1,4 +1,4 @@
-"""Builds a built-in base, with no container registry if this machine can."""
+"""Builds a built-in base. Where mmdebstrap can run, that needs no container registry."""
 
 import os
 import shutil

@@ -1,4 +1,4 @@
-"""A plan, rendered."""
+"""Renders a build plan as a Dockerfile."""
 
 from dataclasses import dataclass
 

@@ -15,12 +15,12 @@ from torchkiln.spec.settings import Settings
 from torchkiln.spec.steps.step import LockedStep
 from torchkiln.spec.variant import Variant
 
-# Mirrors and certificates change the route, not the image.
+# Mirrors and CA certificates affect how files are fetched, not what the image contains.
 NO_SITE = Settings.model_construct(ca_bundle=None)
 
 
 def inputs_hash(plan: Plan) -> str:
-    """Of everything that goes into the image. Comments and line numbers do not."""
+    """A hash of everything that goes into the image. Comments and line numbers are ignored."""
     dockerfile = render(plan, NO_SITE)
     return hash_data(
         [
@@ -40,7 +40,7 @@ def image_tag(variant: Variant, inputs: str) -> str:
 
 
 def wheel_key(plan: Plan, step: LockedStep, package: LockedPackage) -> str:
-    """Of what a compiled wheel depends on. Other Python packages are left out on purpose."""
+    """A hash of what a compiled wheel depends on. Other Python packages are ignored on purpose."""
     earlier = plan.before(step)
     assert earlier.base, "only a locked plan is built"
     installed = packages_after(earlier.base.packages, earlier.sections)

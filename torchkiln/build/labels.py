@@ -27,7 +27,7 @@ def spec_labels(variant: Variant, base: LockedBase | None) -> dict[str, str]:
 
 
 def provenance_labels(variant: Variant, base: ImageConfig | None) -> dict[str, str]:
-    """When and from what it was built. These are no inputs: a new commit alone rebuilds nothing."""
+    """When and from what it was built. Not inputs, so a new commit alone rebuilds nothing."""
 
     def git(*arguments: str) -> str:
         if not shutil.which("git"):

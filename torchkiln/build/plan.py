@@ -15,7 +15,7 @@ JOB_ENV = {"HOME": "/tmp", "USERNAME": "torchkiln", "PYTHONNOUSERSITE": "1"}
 class PlannedStep:
     step: Step
     folder: str
-    """Its files' place in the build context."""
+    """Where its files go in the build context."""
     section: Section | None
 
 
@@ -75,7 +75,7 @@ class Plan:
         return {name: each.step for each in self.steps for name in each.step.secret_names()}
 
     def before(self, step: Step) -> "Plan":
-        """The image as it stands when `step` begins."""
+        """The plan up to, but not including, `step`."""
         stages: list[Stage] = []
         for stage in self.stages:
             steps = [planned.step for planned in stage.steps]

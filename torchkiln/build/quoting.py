@@ -27,7 +27,7 @@ def escaped(text: str) -> str:
 
 
 def passed_texts(texts: Iterable[str]) -> dict[str, str]:
-    """No Dockerfile can spell a line break in a value, so such text comes as a build argument."""
+    """A Dockerfile value cannot hold a line break, so such text is passed as a build argument."""
     return {f"KILN_TEXT_{hash_data(t)[:8]}": t for t in texts if not t.isprintable()}
 
 

@@ -17,7 +17,7 @@ from torchkiln.spec.settings import Settings
 
 @dataclass(frozen=True)
 class StepLabel:
-    """What an instruction stands for, in the user's terms."""
+    """The step that a Dockerfile instruction came from, as progress and errors name it."""
 
     title: str
     where: object = None
@@ -64,7 +64,7 @@ class Site:
 
 
 def read_secrets(wanted: Mapping[str, object]) -> dict[str, str]:
-    """`wanted` gives the place in the spec that asks for each."""
+    """`wanted` maps each secret's name to the place in the spec that asks for it."""
     secrets = {}
     for name, where in wanted.items():
         file = os.environ.get(f"{name}_FILE")

@@ -17,7 +17,7 @@ class Snapshot:
 
     @classmethod
     def of_lock(cls, lock: Lock, built: Stack | None = None, size: int = 0) -> Self:
-        """`built` is what the image that was built from it says of itself."""
+        """`built` is the GPU stack of the image that was built from the lock, if there is one."""
         base = lock.base
         sizes = {"size on disk": size, "base's download size": base.download_bytes}
         stack = stack_of_lock(lock) if built is None else built

@@ -28,11 +28,11 @@ class Entry:
     level: Level | None = None
     authenticated: bool = False
     hardware: list[str] = field(default_factory=list)
-    """Of each of its certificates, the highest level first."""
+    """The hardware of each of its certificates, the highest level first."""
     versions: dict[str, str] = field(default_factory=dict)
     waived: list[str] = field(default_factory=list)
     packages: dict[str, str] | None = None
-    """Those that were asked for. None, if it has no package list to be trusted."""
+    """The packages that match the query. None if it has no trusted package list."""
 
 
 def entries(

@@ -13,7 +13,7 @@ from torchkiln.spec.gpus import number
 @dataclass(frozen=True)
 class Constraints:
     pools: list[Pool]
-    """One for each kind of card in the machine; none for a machine without a GPU."""
+    """One for each kind of GPU in the machine; none for a machine without a GPU."""
     platform: str
     level: Level = "cpu"
     native: bool = False
@@ -29,7 +29,7 @@ class Choice:
 
 
 def choose(variants: Iterable[Iterable[Entry]], constraints: Constraints) -> Choice:
-    """`variants` has each variant's entries, newest first. None past a suitable one is read."""
+    """`variants` has each variant's entries, newest first. Each is read up to its first match."""
     suitable, skipped = [], []
     for entries in variants:
         for entry in entries:
@@ -43,7 +43,7 @@ def choose(variants: Iterable[Iterable[Entry]], constraints: Constraints) -> Cho
 
 
 def cautions(entry: Entry, constraints: Constraints) -> list[str]:
-    """What its user should know of a suitable release."""
+    """Warnings about a release that meets the constraints."""
     notes = []
     for pool in constraints.pools:
         found = fit(entry.versions, pool.gpu_model, pool.driver)
@@ -75,7 +75,7 @@ def _rejection(entry: Entry, constraints: Constraints) -> str | None:
 
 
 def _sort_key(entry: Entry, constraints: Constraints) -> tuple[object, ...]:
-    """The stack counts before the date: rebuilding an old base does not make it the newest."""
+    """Versions rank before the date, so rebuilding an old base does not make it the newest."""
     made_for_it = reaches(entry.level, "gpu") if constraints.pools else "cuda" not in entry.versions
     cuda, torch, ngc = (number(entry.versions.get(name, "")) for name in ("cuda", "torch", "ngc"))
     return made_for_it, cuda[:2], torch[:2], ngc, entry.created

@@ -29,13 +29,13 @@ class Certifier:
     site: Site
     built: BuiltImage
     gpu_count: int | None = None
-    """None takes all that this machine may use."""
+    """None means every GPU that this machine may use."""
 
     def certify(
         self, only: Sequence[str], launcher: Launcher, find_baseline: FindBaseline, *, force: bool
     ) -> list[Results]:
         """Run what has not passed yet for this content, these checks and these GPUs."""
-        _ = self._gpus  # too many are refused before any work
+        _ = self._gpus  # refuse too many GPUs before doing any work
         recipes = partial(self._recipes, launcher, find_baseline)
         return self._complete({"image": self._image_checks, "recipes": recipes}, only, force)
 
@@ -73,7 +73,7 @@ class Certifier:
         }
         if all(suite in done for suite in suites):
             terminal.say(f"{variant} has been tested")
-        elif not only:  # if this run is interrupted, what it was to replace must not count
+        elif not only:  # drop the old results now, so that they do not survive an interruption
             store_in(variant.output.results, str(variant), [*done.values(), *elsewhere])
         for suite, run in suites.items():
             chosen = [name for name in only if is_image_check(name) == (suite == "image")]

@@ -1,4 +1,4 @@
-"""Whether an image runs on a card under a driver. Pure functions of the image's `versions`."""
+"""Whether an image runs on a GPU under a driver. Pure functions of the image's `versions`."""
 
 import re
 from collections.abc import Mapping
@@ -60,7 +60,7 @@ def native_driver(versions: Versions) -> int | None:
 
 
 def least_driver(versions: Versions) -> int | None:
-    """The oldest driver branch that runs the image on any card: that of its CUDA's major."""
+    """The oldest driver branch that runs the image on any GPU: that of its CUDA's major."""
     cuda = _cuda(versions)
     return _NATIVE.get((cuda[0], 0)) if cuda else None
 
@@ -94,7 +94,7 @@ def _driver_fit(versions: Versions, gpu: GpuModel, driver: str) -> Finding:
     if not bundles:
         why_not_forward = "the image bundles no driver for forward compatibility"
     elif not gpu.data_centre:
-        why_not_forward = "forward compatibility is for data-centre cards only"
+        why_not_forward = "forward compatibility is for data-centre GPUs only"
     else:
         why_not_forward = f"forward compatibility starts at {branches[0]}"
     needs = f"{name} needs driver {least} at least" if least else needs
@@ -107,7 +107,7 @@ def _driver_fit(versions: Versions, gpu: GpuModel, driver: str) -> Finding:
 def _kernels_fit(versions: Versions, gpu: GpuModel, under_driver: Finding) -> Finding:
     cuda, wanted = _cuda(versions), f"capability {dotted(gpu.capability)}"
     if cuda and gpu.capability < number(least := _of_major("least-capability", cuda) or ""):
-        reason = f"CUDA {cuda[0]} supports nothing below {least}, and the card has {wanted}"
+        reason = f"CUDA {cuda[0]} supports nothing below {least}, and the GPU has {wanted}"
         return Finding("no", reason, f"Use a base with a CUDA before {cuda[0]}.")
     if cuda and cuda < number(first := _of_major("first-cuda", gpu.capability) or ""):
         reason = f"{wanted} needs CUDA {first}, and the image has {dotted(cuda)}"
@@ -121,7 +121,7 @@ def _kernels_fit(versions: Versions, gpu: GpuModel, under_driver: Finding) -> Fi
         return Finding("native", f"{wanted} runs the kernels for {dotted(max(compiled))}")
     fix = f"Use a base, or a build of torch, with kernels for {dotted(gpu.capability)}."
     if not usable:
-        return Finding("no", f"the card has {wanted}, and torch was compiled for {listed}", fix)
+        return Finding("no", f"the GPU has {wanted}, and torch was compiled for {listed}", fix)
     only = f"{wanted} has only the PTX for {dotted(max(each.capability for each in usable))}"
     if under_driver.answer in ("minor-version-compatibility", "no"):
         reason = f"{only}, which a driver older than CUDA {dotted(cuda)} cannot compile"

@@ -1,4 +1,4 @@
-"""What a check finds wrong, with the names by which a waiver can excuse it."""
+"""A fault that a check found, with the names that a waiver can match."""
 
 from collections.abc import Iterable
 from typing import Self

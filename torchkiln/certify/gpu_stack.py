@@ -1,4 +1,4 @@
-"""An image's CUDA, cuDNN, NCCL, architectures and least driver, as the image itself says."""
+"""Reads an image's CUDA, cuDNN, NCCL, architectures and minimum driver from the image."""
 
 import re
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ _WHEELS = {"cuda": "nvidia-cuda-runtime", "cudnn": "nvidia-cudnn", "nccl": "nvid
 def read_stack(image: CachedRunner, inventory: Inventory, base_has_cuda: bool = False) -> Stack:
     built_for = {}
     if inventory.torch_has_gpu_support:
-        with suppress(Failed):  # a torch that does not import is for the checks to name
+        with suppress(Failed):  # if torch does not import, the image checks report it
             built_for = image.ask("torch_build")
     elif base_has_cuda:
         return _without_cuda(image.config.gpu_stack)
@@ -69,5 +69,5 @@ def versions_of(certificate: Certificate) -> dict[str, str]:
 
 
 def _without_cuda(stack: Mapping[str, str]) -> Stack:
-    """A CPU build has replaced the base's torch, so the base's libraries serve no training."""
+    """A CPU build has replaced the base's torch, so training cannot use its CUDA libraries."""
     return {name: text for name, text in stack.items() if name == "ngc"}

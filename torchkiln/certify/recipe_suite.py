@@ -1,4 +1,4 @@
-"""The whole second half of certifying: the recipes, the base's share of the blame, and speed."""
+"""The second half of certifying: runs the recipes, retries failures on the base, checks speed."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace

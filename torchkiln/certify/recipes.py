@@ -51,7 +51,7 @@ def run_recipes(
 
 
 def extract_results(output: str, nonce: str) -> Results | None:
-    """Banners and warnings surround them; the nonce and the checksum tell them from those."""
+    """The nonce and the checksum pick the results out from among banners and warnings."""
     block = re.search(
         rf"TORCHKILN-RESULTS-BEGIN {nonce}\n(.*?)TORCHKILN-RESULTS-END {nonce} (\w+)", output, re.S
     )
@@ -65,7 +65,7 @@ def extract_results(output: str, nonce: str) -> Results | None:
 
 
 def optional_failures(results: SuiteRun) -> list[str]:
-    """The recipes that might be the base's fault. One that a level needs is never excused."""
+    """The failed recipes that may be inherited from the base. Required recipes never are."""
     never = {*REQUIRED_RECIPES, "transport", "recipes-finish"}
     return sorted({check.name for check in results.failures} - never)
 
@@ -88,7 +88,7 @@ def _ending(outcome: Outcome, job: Job) -> str:
     if outcome.timed_out:
         cause = f"The recipes ran past the limit of {job.seconds} s (the setting test_seconds)."
     else:
-        cause = f"The recipes exited with status {outcome.status} and no whole results."
+        cause = f"The recipes exited with status {outcome.status} and no complete results."
     lines = (
         line for line in outcome.output.splitlines() if not line.startswith(("{", "TORCHKILN-"))
     )

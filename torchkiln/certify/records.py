@@ -1,4 +1,4 @@
-"""Complete types on both sides of `Results`, whose stored form leaves much optional.
+"""Stricter types around `Results`, whose stored form has many optional fields.
 
 A `SuiteRun` is what ran. `TestedImage.results` binds it to an image, once. `ImageChecks` reads
 the results that other runners rely on.
@@ -25,7 +25,7 @@ class SuiteRun(Record):
 
     @classmethod
     def of(cls, results: Results) -> Self:
-        """Of what an image printed. It has no say in which image was tested."""
+        """From the results that an image printed. Which image was tested is set by the host."""
         return cls(**{name: getattr(results, name) for name in cls.model_fields})
 
     @property
@@ -100,7 +100,7 @@ class ImageChecks:
 
     @classmethod
     def latest(cls, all_results: Sequence[Results]) -> Self | None:
-        """Of the full runs."""
+        """The latest full run of the image checks, if there is one."""
         found = [
             cls(each, each.image, each.variant, each.content_id, each.origin)
             for each in all_results

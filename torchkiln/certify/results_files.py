@@ -24,7 +24,7 @@ def stored_in(folder: Path) -> list[Results]:
 
 
 def store_in(folder: Path, title: str, all_results: Sequence[Results]) -> None:
-    """These become the only results, so that none of an earlier run outlives a later one."""
+    """Replace the folder's results with these, so that no stale file is left."""
     by_file = {folder / f"{each.name}.json": each for each in all_results}
     for file in set(_files_in(folder)) - set(by_file):
         remove(file)

@@ -1,4 +1,4 @@
-"""The speed gate: a pure function of the figures, the spec's floors and the last release."""
+"""The speed gate: a pure function of the metrics, the spec's floors and the last release."""
 
 import re
 import statistics
@@ -28,7 +28,7 @@ def same_hardware(one: Hardware | None, other: Hardware | None) -> bool:
 
 
 def judge_speed(results: SuiteRun | Results, rules: SpeedRules, baseline: Baseline | None) -> Check:
-    """Noise only ever slows a sample down, so the best one is held against the release's median."""
+    """Noise only slows a sample down, so the best is compared with the release's median."""
     device = _best_device(results)
     tolerance = _TOLERANCES[device] if rules.tolerance is None else rules.tolerance
     ratios = _ratios(results, baseline) if baseline else {}
@@ -70,7 +70,7 @@ def recipes_behind(rules: SpeedRules) -> list[str]:
 
 
 def with_repeat(results: SuiteRun, repeat: SuiteRun) -> SuiteRun:
-    """The samples of `speed` are pooled. Another recipe has one figure a run: the later counts."""
+    """Pool the samples of `speed`. Other recipes give one value per run, so the repeat wins."""
     again = {(c.name, c.device): c for c in repeat.checks if c.status == "passed"}
     checks = [_pooled(check, again.get((check.name, check.device))) for check in results.checks]
     return results.model_copy(update={"checks": checks})
@@ -88,7 +88,7 @@ def _pooled(check: Check, again: Check | None) -> Check:
 
 
 def _ratios(results: SuiteRun | Results, baseline: Baseline) -> dict[str, tuple[float, float]]:
-    """Each figure's best sample, and that over the baseline's median."""
+    """Each metric's best sample, and its ratio to the baseline's median."""
     ours, theirs = _find(results, RECIPE), _find(baseline.results, RECIPE)
     if not (ours and theirs and same_hardware(results.hardware, baseline.results.hardware)):
         return {}
@@ -106,8 +106,8 @@ def _below(floor: Floor, results: SuiteRun | Results) -> str | None:
     check = _find(results, recipe)
     value = check.figures.get(name) if check else None
     if check is None or not isinstance(value, int | float):
-        known = ", ".join(_numeric_figures(check)) if check else "it has not passed here"
-        return f"{floor.figure} has a floor, but the recipe {recipe} gave no such figure ({known})"
+        known = ", ".join(_numeric_metrics(check)) if check else "it has not passed here"
+        return f"{floor.figure} has a floor, but the recipe {recipe} gave no such metric ({known})"
     best = max([value, *(_samples(check, name) if recipe == RECIPE else [])])
     if best < floor.at_least:
         return f"{floor.figure} is {best:.4g}, below the spec's floor of {floor.at_least:g}"
@@ -141,5 +141,5 @@ def _samples(check: Check, name: str) -> Sequence[float]:
     return [sample for sample in check.series.get(name, []) if sample and sample > 0]
 
 
-def _numeric_figures(check: Check) -> Iterator[str]:
+def _numeric_metrics(check: Check) -> Iterator[str]:
     return (name for name, value in check.figures.items() if isinstance(value, int | float))

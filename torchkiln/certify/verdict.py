@@ -78,6 +78,6 @@ def judge(all_results: Sequence[Results]) -> Verdict:
 
 
 def best_hardware(all_results: Sequence[Results]) -> Hardware:
-    """That on which the level was earned."""
+    """The hardware on which the level was earned."""
     machines = [each.hardware for each in all_results if each.hardware and not each.partial]
     return max(machines, key=lambda each: (bool(each.gpus), each.nodes, len(each.gpus)))

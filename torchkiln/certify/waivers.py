@@ -19,7 +19,7 @@ def today() -> date:
 
 
 def apply_waivers(checks: Iterable[Check], waivers: Sequence[Waiver], day: date) -> list[Check]:
-    """Those of a whole check. A check has applied the narrow ones itself, through `excuse`."""
+    """Apply the waivers without `only`. Each check applies the others itself, with `excuse`."""
     reasons = {
         waiver.check: _headline(waiver)
         for waiver in waivers
@@ -38,7 +38,7 @@ def apply_waivers(checks: Iterable[Check], waivers: Sequence[Waiver], day: date)
 def excuse(
     check: str, faults: Iterable[Fault], waivers: Sequence[Waiver]
 ) -> tuple[list[Fault], str]:
-    """The faults that no narrow waiver names, and a message about the others."""
+    """The faults that no waiver's `only` matches, and a message about the waived ones."""
     left, lines = list(faults), []
     for waiver in (each for each in waivers if each.check == check and each.until >= today()):
         if named := [fault for fault in left if _names(waiver.only or (), fault)]:
@@ -48,7 +48,7 @@ def excuse(
 
 
 def to_paste(failures: Iterable[Check], day: date) -> str:
-    """The narrowest waivers of these failures, as a spec has them."""
+    """The narrowest waivers for these failures, as YAML to paste into a spec."""
     entries = [
         f"  - check: {check.name if '/' not in check.name else json.dumps(check.name)}\n"
         f"    only: {json.dumps(check.culprits)}\n"
@@ -67,7 +67,7 @@ def expiry(waivers: Iterable[Waiver], day: date) -> Check | None:
         return None
     message = (
         f"The waiver of {', and that of '.join(ended)}. "
-        "Mend the fault and remove the waiver, or give it a later `until`."
+        "Fix the fault and remove the waiver, or give it a later `until`."
     )
     return Check(name="waivers-are-current", status="failed", message=message)
 

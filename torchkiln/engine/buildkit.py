@@ -44,7 +44,7 @@ class Instruction:
 
     stage: str
     from_end: int
-    """0 for its stage's last. Counted so, because FROM is numbered in some stages only."""
+    """Position from the end of its stage (0 is last), since only some stages number FROM."""
     text: str
 
 
@@ -61,8 +61,8 @@ def build(
     failure = _build_once(engine, build_request, on_instruction)
     if failure or not (build_request.tag and build_request.cache_from and build_request.use_cache):
         return failure
-    # BuildKit leaves the layers that it imported out of the image's own notes, so the next runner
-    # would build them. Now that they are in the engine's cache, a second pass notes them all.
+    # BuildKit leaves the layers that it imported out of the inline cache, so the next runner
+    # would build them. Now that they are in the engine's cache, a second pass records them all.
     first = engine.image_id(build_request.tag)
     again = replace(
         build_request, cache_from=(), log=build_request.log.with_name("second-pass.log")
@@ -125,7 +125,7 @@ def _command(engine: Engine, build_request: BuildRequest) -> list[str]:
             build_request.export_to and f"type=local,{_field('dest', build_request.export_to)}",
         ),
         ("network", build_request.network or (None if engine.has_bridge else "host")),
-        # The image notes which step made each layer, so it can serve as a cache once published.
+        # The image records which step made each layer, so it can serve as a cache once published.
         ("build-arg", build_request.tag and "BUILDKIT_INLINE_CACHE=1"),
         *(("cache-from", image) for image in build_request.cache_from if build_request.use_cache),
         *(("build-arg", f"{name}={value}") for name, value in build_request.arguments.items()),

@@ -46,7 +46,7 @@ class Engine:
                 return cls()
             except DockerException as error:
                 _explain_refusal(str(error))
-                cause = f"No Docker engine answers at DOCKER_HOST, {host}."
+                cause = f"No Docker engine responds at DOCKER_HOST, {host}."
                 raise Unavailable(
                     cause, "Start it, or unset DOCKER_HOST.", detail=str(error)
                 ) from None
@@ -57,7 +57,7 @@ class Engine:
             except DockerException as error:
                 refusals.append(str(error))
         _explain_refusal(refusals[0])
-        raise Unavailable("No Docker engine answers.", _START_ONE)
+        raise Unavailable("No Docker engine responds.", _START_ONE)
 
     @cached_property
     def platform(self) -> str:
@@ -91,11 +91,11 @@ class Engine:
             self._api.remove_image(image, noprune=True)
 
     def image_id(self, image: str) -> str | None:
-        """The engine's own name for it. It means nothing elsewhere."""
+        """Docker's image ID, which is only meaningful on this engine."""
         return self._inspect(image).get("Id")
 
     def image_tags(self) -> dict[str, list[str]]:
-        """Of every image, by its id."""
+        """Every image's tags, by image ID."""
         with _explained("list images"):
             return {
                 each["Id"]: [tag for tag in each["RepoTags"] or [] if tag != "<none>:<none>"]
@@ -187,7 +187,7 @@ def _explained(action: str) -> Iterator[None]:
     except APIError as error:
         raise _refusal(action, str(error.explanation)) from None
     except (DockerException, HTTPError, OSError) as error:
-        cause = f"The Docker engine did not answer when asked to {action}."
+        cause = f"The Docker engine did not respond when asked to {action}."
         raise Unavailable(cause, _START_ONE, detail=str(error)) from None
 
 

@@ -31,7 +31,7 @@ def run_container(
         outcome = processes.run(
             [*command, *arguments], seconds=seconds, env=engine.env, log=log, on_line=on_line
         )
-    # The command may exit with that status too, but only the client signs its complaints.
+    # The command may exit with that status too, but only the client's errors say "docker".
     if outcome.status == _ENGINE_FAILED and "docker" in tail(outcome.output, 5):
         raise _not_started(outcome.output)
     return outcome

@@ -16,7 +16,7 @@ class Container:
 
 
 def bytes_freed(histories: Mapping[str, History], going: Collection[str]) -> dict[str, int]:
-    """By each image of `going`. A layer counts once, and only if no image that stays has it."""
+    """Bytes freed per image in `going`. A layer counts once, and only if no kept image has it."""
     counted = {
         layer for image in histories if image not in going for layer in _layers(histories[image])
     }

@@ -30,7 +30,7 @@ class Certificate(Document):
     waivers: list[Waiver] = []
     results: list[Results]
     sbom: Digest | None = None
-    """Of the SPDX document that is stored beside it."""
+    """The digest of the SPDX document that is stored beside it."""
 
     @property
     def claims(self) -> bytes:

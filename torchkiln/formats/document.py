@@ -39,7 +39,7 @@ class Document(Record):
                 )
             return cls.model_validate(data)
         except (ValueError, RecursionError) as error:
-            cause = f"This is not a whole {name} file: {first_problem(error)}."
+            cause = f"This is not a valid {name} file: {first_problem(error)}."
             raise BadInput(cause, cls.remedy, where=where) from None
 
     def dump(self) -> str:

@@ -18,7 +18,7 @@ class Distribution(Record):
 
     @property
     def is_cuda_torch(self) -> bool:
-        """For torch. Its libraries tell; without them, its version and its requirements do."""
+        """Whether this torch has CUDA: by its libraries, or else its version and requirements."""
         if "libtorch_cpu.so" in self.libraries:
             return "libtorch_cuda.so" in self.libraries
         return (

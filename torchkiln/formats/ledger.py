@@ -1,4 +1,4 @@
-"""The notes by which `clean` knows what torchkiln made, and what is still in use."""
+"""The records that tell `clean` what torchkiln made, and what is still in use."""
 
 from typing import ClassVar
 

@@ -20,7 +20,7 @@ class BasePin(Record):
     kind: BaseKind
     reference: str
     digest: Digest
-    """Of the manifest (registry), the content (local) or the definition (the others)."""
+    """A hash of the manifest (registry), the content (local) or the definition (the others)."""
     index_digest: Digest | None = None
     platform: str
     download_bytes: int | None = None
@@ -75,7 +75,7 @@ class HeldBack(Record):
     newest: str
     reason: str
     fix: str | None = None
-    """The ways out, if a conflict did it and the spec did not ask for it."""
+    """How to get the newest. Set only if a conflict holds back a package that the spec names."""
 
 
 class Section(Record):

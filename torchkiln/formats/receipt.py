@@ -1,4 +1,4 @@
-"""The note that `push` leaves behind, so that `status` needs no network."""
+"""The record of the last `push`, so that `status` needs no network."""
 
 from typing import ClassVar
 

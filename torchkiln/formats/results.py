@@ -38,7 +38,7 @@ class Waiver(Record):
     check: str
     reason: str
     until: date
-    """The last day on which it holds, in UTC."""
+    """The last day on which it is valid, in UTC."""
     only: tuple[str, ...] | None = None
     """The packages, modules or files that it excuses. None excuses the whole check."""
 
@@ -116,7 +116,7 @@ class Results(Document):
     image: str | None = None
     variant: str | None = None
     reference: str | None = None
-    """Of an image that was tested by `--ref`: by digest, if it came from a registry."""
+    """The image that `--ref` named: by digest, if it came from a registry."""
     launcher: Annotated[str, StringConstraints(pattern=r"^[a-z0-9-]{1,40}$")] | None = None
     """Where such a test ran, as in slurm-2x8: 2 nodes with 8 GPUs each."""
     content_id: Digest | None = None
@@ -124,7 +124,7 @@ class Results(Document):
     """A hash of what decides the outcome besides the image, such as the checks' own code."""
     partial: bool = False
     foreign: bool = False
-    """Of an image that torchkiln did not build."""
+    """True for an image that torchkiln did not build."""
     origin: SpecFacts | None = None
     started: str
     seconds: float

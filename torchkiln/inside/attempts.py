@@ -18,16 +18,16 @@ Work = Callable[[str], Outcome]
 
 
 def attempt_all(items: list[str], work: Work) -> dict[str, Outcome]:
-    """Items share a few processes. One with an `error` is then tried again, with nothing near."""
+    """Run the items in a few batches. Any with an `error` is retried in a process of its own."""
     if not items:
         return {}
     with suppress(Exception):
         import_module("torch")  # extensions are written for a process that has it
     cores = min(8, len(os.sched_getaffinity(0)))
     outcomes: dict[str, Outcome] = {}
-    while rest := [item for item in items if item not in outcomes]:  # a crash ends its share
-        shares = [rest[start::cores] for start in range(cores)]
-        outcomes.update(_in_parallel(shares, work, SECONDS_IN_BATCH))
+    while rest := [item for item in items if item not in outcomes]:  # a crash ends its batch
+        batches = [rest[start::cores] for start in range(cores)]
+        outcomes.update(_in_parallel(batches, work, SECONDS_IN_BATCH))
     again = [item for item in items if outcomes[item].get("error")]
     for start in range(0, len(again), cores):
         alone = [[item] for item in again[start : start + cores]]
@@ -36,32 +36,32 @@ def attempt_all(items: list[str], work: Work) -> dict[str, Outcome]:
 
 
 def _in_parallel(
-    shares: list[list[str]], work: Work, seconds: int
+    batches: list[list[str]], work: Work, seconds: int
 ) -> Iterator[tuple[str, Outcome]]:
     children = []
-    for share in shares:
+    for batch in batches:
         outcome_file = tempfile.TemporaryFile("w+", dir="/tmp")  # noqa: SIM115
         if (child := os.fork()) == 0:
             try:
-                _work_through(share, work, seconds, outcome_file)
+                _work_through(batch, work, seconds, outcome_file)
             finally:
                 os._exit(0)
-        children.append((child, share, outcome_file))
-    for child, share, outcome_file in children:
+        children.append((child, batch, outcome_file))
+    for child, batch, outcome_file in children:
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         with outcome_file:
             outcome_file.seek(0)
             done = [json.loads(line) for line in outcome_file if line.endswith("\n")]
-        yield from zip(share, done, strict=False)
-        if len(done) < len(share):
-            yield share[len(done)], {"error": _describe_exit(status)}
+        yield from zip(batch, done, strict=False)
+        if len(done) < len(batch):
+            yield batch[len(done)], {"error": _describe_exit(status)}
 
 
-def _work_through(share: list[str], work: Work, seconds: int, outcome_file: IO[str]) -> None:
+def _work_through(batch: list[str], work: Work, seconds: int, outcome_file: IO[str]) -> None:
     nothing = os.open(os.devnull, os.O_RDWR)
     for stream in range(3):
         os.dup2(nothing, stream)
-    for item in share:
+    for item in batch:
         signal.alarm(seconds)
         try:
             outcome = work(item)

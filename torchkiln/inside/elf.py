@@ -14,7 +14,7 @@ SHT_DYNAMIC, SHT_DYNSYM, STB_GLOBAL = 6, 11, 1
 DT_NEEDED, DT_SONAME, DT_RPATH, DT_RUNPATH = 1, 14, 15, 29
 LIBRARY_NAME = re.compile(r"\.so(\.\d[\w.]*)?$")
 FROM_THE_HOST = re.compile(r"lib(cuda|nvcuvid|nvoptix|cudadebugger|nvidia-[\w-]+)\.so")
-"""The driver's own, which the container runtime brings along."""
+"""The driver's libraries, which the container runtime mounts."""
 
 
 class Elf(NamedTuple):

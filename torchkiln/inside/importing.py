@@ -20,7 +20,7 @@ def imports(name: str) -> Outcome:
     except Exception as error:
         lacks_program = bool(_started) and not shutil.which(_started[-1])
         return {"error": describe(error), "lacks_program": lacks_program}
-    # Libraries that can do without torch only log that they will, and answer to this name.
+    # Libraries that can do without torch only log that they will, and expose this function.
     for module in filter(None, map(sys.modules.get, (name, f"{name}.utils"))):
         if callable(ask := getattr(module, "is_torch_available", None)):
             return {"sees_torch": bool(ask())}

@@ -83,7 +83,7 @@ def uninstall(name: str) -> None:
 
 
 def remove_unrecorded_copy(name: str) -> None:
-    """An unrecorded copy later on the path is left to the system's own tools, and is shadowed."""
+    """Remove a copy that has no RECORD, unless the new one will come before it on the path."""
     found = installed(name)
     if found and found.read_text("RECORD") is None:
         folder, target = str(found.locate_file("")), sysconfig.get_path("purelib")

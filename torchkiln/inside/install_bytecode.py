@@ -36,7 +36,7 @@ def compile_packages(packages: list[list[Path]], cache: Path) -> None:
 
 
 def _key(sources: list[Path]) -> str:
-    """Of the files themselves, as RECORD's hashes may lie. Bytecode holds its source's path."""
+    """Hash each file's path, which bytecode holds, and content, since RECORD may be stale."""
     digest = hashlib.sha256(repr([sys.version, MAGIC_NUMBER, sys.flags.optimize]).encode())
     for path in sources:
         content = path.read_bytes()
@@ -46,7 +46,7 @@ def _key(sources: list[Path]) -> str:
 
 
 def _compile(path: Path) -> bytes | None:
-    """Packages ship templates and Python 2 as .py files. pip passes over those too."""
+    """Packages ship templates and Python 2 as .py files. pip skips those too."""
     with warnings.catch_warnings(), suppress(SyntaxError, ValueError, RecursionError, MemoryError):
         warnings.simplefilter("ignore")
         return marshal.dumps(compile(path.read_bytes(), str(path), "exec", dont_inherit=True))

@@ -15,7 +15,7 @@ from torchkiln.inside.installed import distributions, location, record
 
 
 def fingerprint(found: metadata.Distribution) -> str:
-    """Of the files themselves: vendors patch files after installing, so RECORD's hashes lie."""
+    """Hash the files themselves: vendors patch them after installing, so RECORD may be stale."""
     digest = hashlib.sha256()
     for name in record(found):
         digest.update(name.encode())

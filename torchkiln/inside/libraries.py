@@ -60,7 +60,7 @@ def _libraries_in(folder: str) -> list[Path]:
 
 
 def compiled_files(names: set[str]) -> Iterator[tuple[Path, Elf]]:
-    """All of this machine's kind. `names` gathers the names of all libraries and links to them."""
+    """The ELF files for this architecture. Adds every library's name, or link's, to `names`."""
     ours = read_elf(Path("/proc/self/exe"))
     for entry in files_under("/"):
         if is_library := LIBRARY_NAME.search(entry.name):

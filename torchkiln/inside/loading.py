@@ -18,7 +18,7 @@ from torchkiln.inside.elf import FROM_THE_HOST, LIBRARY_NAME, read_elf, read_sym
 from torchkiln.inside.installed import files_under, package_folders
 
 _ABSENT = re.compile(r"([^\s:]+): cannot open shared object file")
-# As torch's are. The driver's are plain C, and dlsym misses older versions of the runtime's.
+# C++ symbols, like torch's. The driver's are plain C; dlsym misses older versions of libstdc++'s.
 _OF_A_CPP_LIBRARY = re.compile(r"_Z(?![A-Z]*St)")
 _OF_TORCH = ("libtorch_cpu.so", "libtorch_cuda.so", "libtorch_python.so")
 _ONLY_AT_THE_START = "cannot allocate memory in static TLS block"
@@ -73,7 +73,7 @@ def _open(file: str, bundled: dict[str, str]) -> HasSymbol:
 
 
 def _link_by_hand(file: Path, bundled: dict[str, str]) -> HasSymbol:
-    """The loader refuses what needs the driver. All else that it needs must still be there."""
+    """Without a driver the loader rejects this file, so check its other dependencies by hand."""
     if not (file.is_absolute() and (elf := read_elf(file))):
         return lambda symbol: True  # somewhere on the loader's path, where we cannot read it
     sources: list[HasSymbol] = [partial(hasattr, ctypes.CDLL(None))]
@@ -128,7 +128,7 @@ def main(arguments: list[str]) -> object:
 
 
 def _claims_elf(file: str) -> bool:
-    """Of one that cannot be read: it is cut short, or an extension, and not a linker script."""
+    """Whether an unreadable file is a truncated ELF or an extension, and not a linker script."""
     with suppress(OSError), Path(file).open("rb") as content:
         return content.read(5) == b"\x7fELF\x02" or ".cpython-" in file
     return False

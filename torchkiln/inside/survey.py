@@ -124,11 +124,13 @@ def examine(package: Package) -> dict[str, object]:
             status = path.stat()
         except OSError as error:
             if not (STRAY_FILES.match(name) or ".dist-info/" in name):
-                damage[name] = "is missing" if error.errno == 2 else "is closed to other users"
+                damage[name] = (
+                    "is missing" if error.errno == 2 else "is not readable by other users"
+                )
             continue
         stamp.update(f"{name} {status.st_size} {status.st_mtime_ns}".encode(errors="replace"))
         if not os.access(path, os.R_OK):
-            damage[name] = "is closed to other users"
+            damage[name] = "is not readable by other users"
         elif (
             size.isdigit() and int(size) != status.st_size and (fault := damage_to(path, int(size)))
         ):
@@ -142,7 +144,7 @@ def examine(package: Package) -> dict[str, object]:
 
 
 def damage_to(path: Path, recorded: int) -> str | None:
-    """A patch changes a file's size too, and is no fault."""
+    """Why a file whose size changed is broken. None if it was only patched."""
     size = path.stat().st_size
     if size == 0:
         return f"is empty, and had {recorded} bytes"

@@ -1,4 +1,4 @@
-"""How a job ended, and the account of it that a launcher returns."""
+"""How a job ended, and the report of it that a launcher returns."""
 
 import signal
 from collections.abc import Mapping

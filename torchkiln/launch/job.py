@@ -11,7 +11,7 @@ from torchkiln.processes import Outcome
 UNKNOWN_USER = "54321:54321"  # in no image's passwd file, as on most clusters
 MASTER_PORT = 29500
 BACKSTOP_SECONDS = 30
-"""How long after ours the job's own limit falls. That one ends it if this process is killed."""
+"""Added to the time limit inside the job, which ends it if this process is killed."""
 GRACE_SECONDS = 15
 """How long node 0 has to report after another node has failed."""
 
@@ -49,7 +49,7 @@ class Job:
     command: Sequence[str]
     seconds: int
     entrypoint: Sequence[str] = ()
-    """Always stated, so that a job means the same under launchers that skip the image's own."""
+    """Always explicit, so that a job means the same under launchers that skip the image's own."""
     user: str = UNKNOWN_USER
     """UID or UID:GID; empty for the image's own. Slurm runs a job as whoever submits it."""
     read_only: bool = True
@@ -63,7 +63,7 @@ class Job:
     mounts: Sequence[Mount] = ()
     workdir: str = ""
     online: bool = False
-    """Whether it needs the world outside. Docker cuts other jobs off from it."""
+    """Whether it needs outside network access. On Docker, other jobs get none."""
     name: str = "torchkiln"
     """What the name of each run begins with."""
 

@@ -1,4 +1,4 @@
-"""Sees a job through a cluster's queue to its end."""
+"""Polls a cluster's job from submission until it ends."""
 
 import time
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from torchkiln.launch.ending import TIME_IS_UP, Ending
 from torchkiln.launch.job import Job
 
 _OUTAGE_SECONDS = 300
-_QUIET_SECONDS = 5  # every job waits a moment, which is no news
+_QUIET_SECONDS = 5  # every job waits briefly, so that is not reported
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ class Guard:
 
 
 class Unresolvable(BadInput):
-    """A conflict that only uv's own words explain. They are its `detail`."""
+    """A conflict that only uv can explain. Its output is in `detail`."""
 
 
 def would_replace(

@@ -69,7 +69,7 @@ class Downloader:
                 elif response.is_server_error or response.status_code == 429:
                     raise unreachable(url, f"HTTP {response.status_code}")
                 else:
-                    cause = f"{without_userinfo(url)} answers HTTP {response.status_code}."
+                    cause = f"{without_userinfo(url)} returned HTTP {response.status_code}."
                     raise Failed(cause, "Check the address and its credentials.", where=where)
         except (httpx2.HTTPError, httpx2.InvalidURL) as error:
             raise unreachable(url, error) from None

@@ -1,4 +1,4 @@
-"""The Python packages of an image at some step, and what they ask of each other."""
+"""The Python packages of an image at some step, and their requirements on each other."""
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
@@ -30,7 +30,7 @@ class Environment:
 
     @property
     def names(self) -> list[str]:
-        """All that a requirement finds installed."""
+        """The installed packages' names, plus the usual names of those that a vendor renamed."""
         return [*self.installed, *(name for name in VENDOR_NAMES if self.provider(name) != name)]
 
     def provider(self, name: str) -> str:
@@ -71,7 +71,7 @@ class Environment:
         }
 
     def as_offered(self, name: str) -> Distribution:
-        """Without the requirements that are unmet already: mending the base is not our job."""
+        """Without the requirements that are unmet already: fixing the base is not our job."""
         found = self.installed[self.provider(name)]
         kept = [
             requirement

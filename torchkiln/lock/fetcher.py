@@ -30,7 +30,7 @@ PARALLEL_DOWNLOADS = 8
 class Fetcher:
     settings: Settings
     pip_request: PipRequest
-    """The step on whose behalf we fetch; it has the indexes and the credentials."""
+    """The `pip` step's requirements, with its indexes and credentials."""
 
     @property
     def store(self) -> WheelStore:

@@ -1,4 +1,4 @@
-"""The traps that uv does not know of. Each guard maps a restriction for uv to its reason."""
+"""Bad resolutions that uv cannot detect. Each guard maps a constraint for uv to its reason."""
 
 from collections.abc import Iterable
 

@@ -50,7 +50,7 @@ class IndexClient:
         return replace(self._indexes, urls=urls)
 
     def links(self, project: str) -> list[Link]:
-        """Every index has to answer: uv skips one that refuses it, and takes a public namesake."""
+        """Every index must respond: uv would skip one that refuses it, for a public package."""
         if project not in self._links:
             problems: list[KilnError] = []
             links = list(self.search(project, problems))

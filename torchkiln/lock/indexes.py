@@ -59,7 +59,7 @@ def _pip_config() -> dict[str, str]:
     outcome = processes.run([sys.executable, "-m", "pip", "config", "list"], seconds=60)
     if not outcome.succeeded:
         detail = tail(outcome.output, 5)
-        raise BadInput("pip's configuration cannot be read.", "Mend it.", detail=detail)
+        raise BadInput("pip's configuration cannot be read.", "Fix it.", detail=detail)
     entries = dict(line.split("=", 1) for line in outcome.output.splitlines() if "=" in line)
     return {
         key.removeprefix(f"{section}."): ast.literal_eval(value)

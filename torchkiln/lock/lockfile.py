@@ -28,14 +28,14 @@ def write_lock(variant: Variant, lock: Lock) -> None:
 
 
 def checksum(variant: Variant, platform: str, parent: Lock | None) -> str:
-    """Of all that affects resolution, and of nothing that differs between checkouts."""
+    """A hash of all that affects resolution. It is the same in every checkout."""
     steps = list(map(_resolution_inputs, variant.locked_steps))
     ancestry = parent.fingerprint if parent else None
     return hash_data([variant.base, platform, ancestry, variant.spec.replace, steps])
 
 
 def lost_entry(variant: Variant, lock: Lock) -> str | None:
-    """What a merge or an editor has taken from a lock that has a section for each step."""
+    """The entry that a merge or an edit removed from the lock, if any."""
     target = Target(lock.base.python, glibc="", platform=lock.base.platform)
     for step, section in zip(variant.locked_steps, lock.sections, strict=True):
         has = {*section.versions, *(package.origin.address for package in section.added)}

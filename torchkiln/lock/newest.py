@@ -29,7 +29,7 @@ class Newest:
     wanted: Sequence[Wanted]
     """What the step asks for."""
     bounds: Sequence[Wanted]
-    """All that the spec says of versions: those, its constraints, and earlier steps."""
+    """Every version bound in the spec: the step's requirements, its constraints, earlier steps."""
 
     def solve(self) -> Solution:
         """uv stops at its first solution, in which a package may be older than it has to be."""
@@ -42,7 +42,7 @@ class Newest:
         return solution
 
     def held_back(self, solution: Solution, later: Environment) -> list[HeldBack]:
-        """Of the packages that were asked for, and of the installed ones that move."""
+        """Which requested packages, and which changed installed ones, are not the newest."""
         moved = [name for name in solution.new if name in self.problem.environment.installed]
         found = (self._explain(n, solution, later) for n in dict.fromkeys([*self._asked, *moved]))
         return list(filter(None, found))
@@ -80,7 +80,7 @@ class Newest:
     def _conflict(
         self, name: str, best: Version, solution: Solution, later: Environment
     ) -> tuple[str, str | None]:
-        """The reason, and the ways out unless it is just the lock that keeps an older version."""
+        """The reason and the fix. There is no fix if only the lock's pin keeps the old version."""
         accept = f"To accept {later.version(name)}, ask for `{name}<={_public(later, name)}`."
         wanted = self._asked.get(name) or Wanted(
             name, self.resolver.fetcher.pip_request.where, name
@@ -168,7 +168,7 @@ def _public(environment: Environment, name: str) -> str:
 
 
 def _quote(explanation: str) -> str:
-    """Locks are committed, so the addresses in uv's words stay out, as does its line art."""
+    """Locks are committed, so strip URLs and box-drawing characters from uv's output."""
     text = " ".join(re.sub(r"\S+://\S+|[^\s -~]", "", explanation).split())
     reasons = text[max(text.find("Because"), 0) :]
     reasons = re.split(" hint:| And because you require", reasons)[0]

@@ -74,7 +74,7 @@ class PipSection:
         if problem.keeps_cuda and "torch" in solution.new and not later.has_cuda:
             guard = loses_cuda("torch", solution.new["torch"].version)
             raise BadInput(f"This step {guard.cause}", guard.fix, where=self.step.where)
-        # Two packages of one module cannot both stay, so the vendor's makes way.
+        # Two packages cannot provide one module, so the vendor's is removed.
         displaced = {self.environment.provider(p.name) for p in added} - {p.name for p in added}
         return Section(
             requested=[wanted.text for wanted in pip_request.wanted],
@@ -87,7 +87,7 @@ class PipSection:
 
     @property
     def _asks_for_cpu(self) -> bool:
-        """Only the step itself can: neither a parent nor this machine's own indexes do."""
+        """Only the step can ask for a CPU build. A parent or this machine's indexes cannot."""
         pip_request = self.step.request
         versions = [each.specifier for each in (*self._wanted, *pip_request.constraints)]
         places = [pip_request.index or "", *pip_request.extra_indexes, *pip_request.find_links]

@@ -1,4 +1,4 @@
-"""Runs a probe of `torchkiln/inside/` on an image's own Python, and takes its answer."""
+"""Runs a probe of `torchkiln/inside/` on an image's own Python, and returns its result."""
 
 import base64
 import json

@@ -26,7 +26,7 @@ class File:
 
 @dataclass(frozen=True)
 class ProjectFiles:
-    """Of all indexes together, without what was yanked."""
+    """The files of all indexes together, except yanked ones."""
 
     files: list[File]
     target: Target

@@ -1,4 +1,4 @@
-"""Resolves requirements against an environment, and narrows the problem until no trap is left."""
+"""Resolves requirements against an environment, adding constraints until no guard rejects it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -61,7 +61,7 @@ class Resolver:
             if not (holds or limits):
                 return solution
             for restriction, guard in (holds | limits).items():
-                if restriction in applied:  # uv was told, and could not help it
+                if restriction in applied:  # uv could not satisfy this constraint
                     raise BadInput(f"This step {guard.cause}", guard.fix, where=where)
             applied |= holds | limits
             problem = replace(
@@ -126,7 +126,7 @@ class Resolver:
         return {restriction: guard for each in found for restriction, guard in each.items()}
 
     def _outline(self, solution: Solution, target: Target) -> dict[str, Distribution]:
-        """Enough of the new packages to find traps, without downloading more than one."""
+        """Enough of the new packages' metadata for the guards. Downloads at most one wheel."""
         outline = {name: Distribution(version=each.version) for name, each in solution.new.items()}
         if (choice := solution.new.get(name := torch_floor.PACKAGE)) and choice.url.endswith(
             ".whl"
@@ -149,7 +149,7 @@ class Resolver:
 
 
 def _still_fits(pin: LockedPackage, choice: ChosenFile, target: Target) -> bool:
-    """Whether the very file that was locked will do, although the base may be another."""
+    """Whether the locked file is still usable, even if the base has changed."""
     origin, wants_wheel = pin.origin, choice.url.endswith(".whl")
     same = (pin.version, origin.kind, origin.is_wheel) == (choice.version, "index", wants_wheel)
     return same and (not wants_wheel or target.rank(origin.file or "") is not None)

@@ -32,7 +32,7 @@ class Renewal:
 
     @classmethod
     def of(cls, old: Lock | None, base: LockedBase, upgrades: Collection[str]) -> "Renewal":
-        """What a source package's backend answered holds only for the base that it ran on."""
+        """A source package's build metadata is valid only for the base that it came from."""
         same_base = old and (old.base.digest, old.base.platform) == (base.digest, base.platform)
         pins = {
             package.name: package if same_base else package.model_copy(update={"build": None})

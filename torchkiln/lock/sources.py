@@ -68,7 +68,7 @@ class Source:
             return not any(file.suffix in _COMPILED for file in folder.rglob("*"))
 
     def _apply(self, patch: Path, folder: Path) -> None:
-        # Inside another repository, git would skip the patch without a word.
+        # Inside another repository, git would skip the patch silently.
         env = {"GIT_CEILING_DIRECTORIES": str(folder.parent)}
         outcome = processes.run(["git", "apply", patch], seconds=120, env=env, cwd=folder)
         if not outcome.succeeded:

@@ -6,7 +6,7 @@ from torchkiln.formats.inventory import Distribution
 from torchkiln.lock.environment import name_of, requirements_of
 
 PACKAGE = "transformers"
-# From each release on, the least torch that `is_torch_available` accepts.
+# From each release on, the oldest torch that `is_torch_available` accepts.
 _FLOORS = {"4.52": "2.1", "5.0": "2.2", "5.1": "2.4", "5.15": "2.5", "5.20": "2.6"}
 _FIRST_UNLISTED = Version("5.28.dev0")
 

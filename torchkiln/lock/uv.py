@@ -25,7 +25,7 @@ _SECONDS = 30 * 60
 _NETWORK_FAULT = re.compile(
     r"Failed to fetch|error sending request|Request failed|could not be queried|HTTP status"
 )
-# uv may run a source package's backend, which has no business with CI's secrets. Its own
+# uv may run a source package's backend, which must not see CI's secrets. Its own
 # variables stay out too, or it would use other indexes than the downloads do.
 _PASSED_ON = re.compile(
     r"(PATH|HOME|TMPDIR|LANG|LC_\w+|NETRC|LD_LIBRARY_PATH|SSL_CERT_\w+|\w+_proxy)$"
@@ -77,7 +77,7 @@ def solve(problem: Problem, indexes: Indexes, cache: Path) -> dict[str, ChosenFi
         outcome = processes.run(command, seconds=_SECONDS, env=_env(indexes), cwd=folder)
         if outcome.timed_out or (outcome.status and _NETWORK_FAULT.search(outcome.output)):
             raise Unavailable(
-                "A package index does not answer, or refuses the credentials.",
+                "A package index does not respond, or refuses the credentials.",
                 "Check the network, the step's indexes and `pip config list`.",
                 detail=tail(outcome.output, 8),
             )

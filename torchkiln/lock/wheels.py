@@ -44,7 +44,7 @@ def _opened(path: Path) -> Iterator[tuple[str, list[str]]]:
             [name] = (n for n in wheel.namelist() if re.fullmatch(r"[^/]+-info/METADATA", n))
             yield wheel.read(name).decode(errors="replace"), wheel.namelist()
     except (zipfile.BadZipFile, ValueError) as error:
-        raise BadInput(f"{path.name} is not a whole wheel: {error}.", "Get it again.") from None
+        raise BadInput(f"{path.name} is not a valid wheel: {error}.", "Get it again.") from None
 
 
 def write_stub(folder: Path, name: str, distribution: Distribution, tag: str) -> Path:

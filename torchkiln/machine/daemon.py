@@ -21,7 +21,7 @@ _STOP_SECONDS = 60
 class Daemon:
     title: str
     folder: Path
-    """Its command must name a file in here; that tells it from a process that reuses its id."""
+    """Its command must name a file in here, to tell it from a process that reuses its PID."""
 
     @property
     def log(self) -> Path:

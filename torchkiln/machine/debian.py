@@ -58,7 +58,7 @@ def _apt(*arguments: str, required: bool = True) -> None:
     outcome = processes.run(command, seconds=1800, env={"DEBIAN_FRONTEND": "noninteractive"})
     if required and not outcome.succeeded:
         cause = f"`apt-get {' '.join(arguments)}` failed."
-        raise Unavailable(cause, "Mend apt, then run this again.", detail=tail(outcome.output, 10))
+        raise Unavailable(cause, "Fix apt, then run this again.", detail=tail(outcome.output, 10))
 
 
 @contextmanager

@@ -30,7 +30,7 @@ class LocalRegistry:
 
     @property
     def address(self) -> str | None:
-        """Known from its first start on."""
+        """None until it has been started once."""
         if not self._config.exists():
             return None
         return str(json.loads(self._config.read_text())["http"]["addr"])

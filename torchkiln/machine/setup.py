@@ -1,4 +1,4 @@
-"""Makes this machine ready: the user's engine if one answers, and otherwise a private one."""
+"""Makes this machine ready: the user's engine if one responds, and otherwise a private one."""
 
 import os
 import shutil
@@ -24,7 +24,7 @@ def set_up(home: Path, *, needs_registry: bool) -> None:
     if needs_engine:
         if not (os.geteuid() == 0 and shutil.which("dockerd")):
             raise Unavailable(
-                "No Docker engine answers, and only root on Debian can have one set up.",
+                "No Docker engine responds, and only root on Debian can have one set up.",
                 "Install and start Docker Engine with its buildx plug-in "
                 "(https://docs.docker.com/engine/install/), and join the docker group.",
             )

@@ -1,4 +1,4 @@
-"""Validates data against a model, and words what is wrong for the person who typed it."""
+"""Validates data against a model, and turns the first error into a readable message."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches

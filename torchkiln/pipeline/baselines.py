@@ -17,7 +17,7 @@ def last_release(
     repository: Repository, variant: str, content_id: str, hardware: Hardware
 ) -> Baseline | None:
     """The newest good one that was timed on this hardware, and that is not the image itself."""
-    with suppress(Denied):  # some registries answer so for a repository that a push would create
+    with suppress(Denied):  # some registries deny access to a repository that does not exist
         for release in islice(releases(repository, variant), _MAX_RELEASES):
             certificates = release.verified.certificates if release.verified else []
             for results in (each for found in certificates for each in found.results):

@@ -1,4 +1,4 @@
-"""Finds the image that a variant's present inputs were built into."""
+"""Finds the local image that was built from a variant's current inputs."""
 
 from torchkiln.build.inputs import image_tag, inputs_hash
 from torchkiln.certify.built import BuiltImage
@@ -9,7 +9,7 @@ from torchkiln.spec.variant import Variant
 
 
 def find_built(services: Services, variant: Variant) -> BuiltImage | None:
-    """The image of the variant's present inputs, if the engine has it."""
+    """The image built from the variant's current inputs, if the engine has it."""
     if not (plan := locked_plan(services, variant)):
         return None
     tag = image_tag(variant, inputs_hash(plan))
@@ -26,5 +26,5 @@ def require_built(services: Services, variant: Variant, since: str) -> BuiltImag
 
 
 def was_built(variant: Variant) -> bool:
-    """In this workspace, from whatever inputs."""
+    """Whether it was ever built in this workspace, even from other inputs."""
     return variant.output.packages.exists()

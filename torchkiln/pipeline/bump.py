@@ -46,7 +46,7 @@ def find_bumps(run: Run, to: str | None) -> list[Bump]:
 
 
 def apply_bumps(run: Run, bumps: list[Bump]) -> None:
-    """One by one, each on the text that the last left. All or none take effect."""
+    """Apply the bumps in order. If one fails, every spec is restored."""
     originals: dict[Path, bytes] = {}
     with exclusive(Output(build_folder(run.services.root)).file_lock, "the specs"):
         try:

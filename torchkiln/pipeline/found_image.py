@@ -56,7 +56,7 @@ def image_checks_of(
     if "TORCHKILN_INPUTS" not in image.config.env:
         return None
     digest, certified = image.manifest.digest, None
-    with suppress(Denied):  # whoever may only pull cannot always list
+    with suppress(Denied):  # a pull-only account may not be able to list tags
         if staged := staged_checks(repository, image):
             return staged
         if Listing(repository.tags()).certificates(digest):

@@ -32,7 +32,7 @@ def signing_key(services: Services) -> SigningKey | None:
 
 def _source(text: str, folder: Path, where: str) -> str:
     fix = "Give a key's file, env://VARIABLE, or a KMS address."
-    if not text.strip():  # as an unset variable gives: it must not pass for "no key"
+    if not text.strip():  # as from an unset variable, which must not mean "no key"
         raise BadInput("It is empty.", fix, where=where)
     if "-----BEGIN" in text:
         raise BadInput("This is a key itself, not where to find one.", fix, where=where)

@@ -15,7 +15,7 @@ from torchkiln.publish.verify import Verified
 
 @dataclass(frozen=True)
 class LaunchOptions:
-    """What the user asked for. What is None follows from the image and the launcher."""
+    """The user's options. None means the default for the image and the launcher."""
 
     command: Sequence[str]
     seconds: int

@@ -94,7 +94,7 @@ def _cached_releases(services: Services, variant: Variant) -> Iterator[tuple[Rep
 
 @contextmanager
 def _optional(action: str) -> Iterator[None]:
-    """A cache saves time, and decides nothing else."""
+    """A cache only saves time, so its errors are warnings."""
     try:
         yield
     except KilnError as error:

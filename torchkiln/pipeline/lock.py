@@ -31,7 +31,7 @@ from torchkiln.spec.variant import Variant
 FetchBase = Callable[[Services, Variant, BasePin], None]
 """May bring a base into the engine from a cache, so that it need not be built."""
 OnConflict = Literal["repeat", "refuse"] | None
-"""Resolving warns of a package that a conflict holds back. This is what happens besides."""
+"""What to do if a conflict holds a package back: repeat the lock's warning, or fail."""
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ def ensure_locks(
         if strict and (names := [held.name for each in lock.sections for held in each.conflicts]):
             raise Failed(
                 f"A conflict holds back {', '.join(names)} in {variant}; --strict forbids that.",
-                "The warnings above give the ways out. The lock is left as it was.",
+                "The warnings above say how to fix it. The lock is left as it was.",
             )
         if old and locker.is_frozen:
             return [*ancestors, old]

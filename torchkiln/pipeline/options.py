@@ -20,5 +20,5 @@ class Goal:
     """What the chain as a whole is for."""
 
     is_to_upload: bool = False
-    """It only wants the images in the registry, so one that is there already needs no work."""
+    """The chain ends in an upload, so images that are already published can be skipped."""
     is_to_release: bool = False

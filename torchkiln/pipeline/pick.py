@@ -90,7 +90,7 @@ def _checked(services: Services, model: type[Model], flags: object) -> Model:
 def _gpus_here() -> list[dict[str, str]]:
     fix = "Pass --gpu and --driver, as in `--gpu H100 --driver 535.104`; or `--gpu none`."
     if not shutil.which("nvidia-smi"):
-        raise BadInput("This machine has no nvidia-smi to name its card and driver.", fix)
+        raise BadInput("This machine has no nvidia-smi to name its GPU and driver.", fix)
     for fields in ("name,driver_version,compute_cap", "name,driver_version"):  # for old drivers
         query = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader"]
         outcome = processes.run(query, seconds=60)

@@ -36,7 +36,7 @@ def note_published(
 
 @cache  # the registry is asked once, so that the chain's tasks agree
 def already_published(services: Services, goal: Goal, variant: Variant) -> Verified | None:
-    """The release that makes building, testing and pushing this variant needless in this run."""
+    """The existing release that lets this run skip building, testing and pushing the variant."""
     if found := _find(services, goal, variant) if goal.is_to_upload else None:
         terminal.say(f"{variant} is already published as {release_of(services, found).reference}")
     return found
@@ -73,7 +73,7 @@ def _find(services: Services, goal: Goal, variant: Variant) -> Verified | None:
             return None
     except (Failed, Unavailable):
         return None  # the work is done instead, and `push` tells what is wrong with the registry
-    # No signature covers a tag. One covers the image and the certificate, so those decide.
+    # Tags are not signed, so trust only the image and its certificate.
     is_certified = any(
         reaches(each.level, variant.certify) and checks in _checks_behind(each.results)
         for each in verified.certificates
@@ -82,7 +82,7 @@ def _find(services: Services, goal: Goal, variant: Variant) -> Verified | None:
 
 
 def _trusted_key(services: Services, goal: Goal) -> PublicKey | None:
-    """A push that would sign is not needless until that signature is there."""
+    """A push that would sign is skipped only if that signature is already there."""
     signer = signing_key(services) if goal.is_to_release else None
     return signer.public if signer else public_key(services)
 

@@ -36,7 +36,7 @@ from torchkiln.spec.variant import Variant
 
 @dataclass(frozen=True)
 class Submission:
-    """An image that asks to be released, whether it was tested here or on other runners."""
+    """An image submitted for release, whether it was tested here or on other runners."""
 
     image: str
     variant: str
@@ -123,7 +123,7 @@ def read_receipt(variant: Variant) -> Receipt | None:
 
 
 def _baseline(submission: Submission, hardware: Hardware) -> Baseline | None:
-    """None for an image that is released already: a later release must not undo that."""
+    """None if the image is already released: a later, faster release must not fail it."""
     repository, config, variant = submission.repository(), submission.config, submission.variant
     uploaded = find_candidate(repository, config, variant)
     if uploaded and repository.manifest(release_tag(variant, config, uploaded.manifest.digest)):

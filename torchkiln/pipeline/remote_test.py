@@ -134,5 +134,5 @@ class _Test:
 
 
 def _as_folder(name: object) -> str:
-    """The names come from a registry, so they must not lead anywhere."""
+    """The names come from a registry, so make them safe to use as folder names."""
     return re.sub(r"[^\w.-]|^\.", "_", str(name))

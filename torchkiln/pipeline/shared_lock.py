@@ -1,4 +1,4 @@
-"""Runs share `home` with each other, and `clean` has it to itself."""
+"""A lock on `home`: shared between runs, and exclusive for `clean`."""
 
 import fcntl
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ class SharedLock:
         self._path = Home(home).file_locks / "in-use"
 
     def hold_shared(self) -> None:
-        """It lasts until this process ends, so nothing goes between two tasks of a chain."""
+        """Held until this process ends, so `clean` cannot run between two tasks of a chain."""
         with suppress(OSError):  # `render` works without a home that it can write to
             self._wait(fcntl.LOCK_SH, "Waiting for `clean` to finish")
 

@@ -29,7 +29,7 @@ def stage_all(run: Run, force: bool, show: Show) -> dict[Variant, Reference]:
     if not variants and not run.failures:
         raise Failed("Nothing is built, so there is nothing to stage.", "Run `invoke build stage`.")
 
-    for variant in variants:  # one of an earlier run must not pass for this run's
+    for variant in variants:  # an earlier run's reference must not be taken for this one's
         remove(variant.output.candidate)
     services, variants = run.services, unpublished(run, variants)
 

@@ -32,8 +32,8 @@ def advance(
     """
     before = current = named_by(store, variant)
     has_written = False
-    # Registries cannot compare and swap, so each write is followed by another look: whichever of
-    # two rivals writes last then sees the other's release.
+    # Registries have no compare-and-swap, so the tags are read again after each write. Of two
+    # concurrent pushes, the one that writes last then sees the other's release.
     while True:
         listing = Listing([*store.tags(), *fresh])
         good = (each.image for each in releases(store, variant, key, listing) if each.is_good)

@@ -39,7 +39,7 @@ def push_candidate(
 
 
 def find_candidate(repository: Repository, config: ImageConfig, variant: str) -> RemoteImage | None:
-    with suppress(Denied):  # Quay and others answer so for a repository that a push would create
+    with suppress(Denied):  # Quay and others deny access to a repository that does not exist
         return repository.image(tags.candidate_tag(variant, config.content_id), config.platform)
     return None
 

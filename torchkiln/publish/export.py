@@ -18,7 +18,7 @@ def save_evidence(verified: Verified, folder: Path) -> list[Path]:
         "packages.txt": packages and Blob.of(_pins(packages).encode()),
         "sbom.spdx.json": verified.sbom,
     }
-    for name in files:  # what is left of another image must not pass for this one's
+    for name in files:  # another image's files must not be taken for this one's
         (folder / name).unlink(missing_ok=True)
     for name, blob in files.items():
         if blob:

@@ -100,7 +100,7 @@ def counted(checks: ImageChecks, all_results: Sequence[Results]) -> list[Results
 
 
 def certificate_for(platform: str, level: Level, all_results: Sequence[Results]) -> Certificate:
-    """Of admitted results. Their order does not matter, so every runner writes the same one."""
+    """The certificate for results that passed the gate. It is the same in whatever order."""
     full = {each.dump(): each for each in all_results if not each.partial}
     results = sorted(full.values(), key=lambda each: (each.suite, each.started, each.dump()))
     checks = require_image_checks("The image", ImageChecks.latest(results))

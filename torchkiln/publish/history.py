@@ -22,7 +22,7 @@ class PastRelease:
     variant: str
     image: RemoteImage | None = None
     verified: Verified | None = None
-    """Also of a revoked or held release. Where it is None, `problem` says why."""
+    """Set even if the release is revoked or held. If it is None, `problem` says why."""
     problem: Failed | None = None
     revoked: Withdrawal | None = None
     held: Withdrawal | None = None

@@ -1,7 +1,7 @@
 """Copies a repository's releases with their evidence.
 
 The order is revocations and holds, layers, certificates, release, alias. So wherever a copy is cut
-short, no release is there without its certificate, or without the word that it was revoked.
+short, no release is there without its certificate, or without its revocation.
 """
 
 from dataclasses import dataclass, field
@@ -39,7 +39,7 @@ class Mirror:
         self._theirs = tags.Listing(self.source.tags())
         try:
             self._ours = tags.Listing(self.target.tags())
-        except Denied:  # Quay and others answer so for a repository that a push would create
+        except Denied:  # Quay and others deny access to a repository that does not exist
             self._ours = tags.Listing([])
         self._result = Mirrored(str(self.source.reference), str(self.target.reference))
 
@@ -96,7 +96,7 @@ class Mirror:
                 self._result.written.append(tag)
 
     def _follow_alias(self, variant: str) -> None:
-        """As at the source, rollbacks included, unless the target knows more."""
+        """Copy the source's alias, rollbacks too, unless the target withdrew or superseded it."""
         wanted, before = self.source.manifest(variant), named_by(self.target, variant)
         if not wanted or wanted.digest == before:
             return

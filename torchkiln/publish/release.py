@@ -46,12 +46,12 @@ def write_release(
     release = tags.release_tag(variant, image.config, digest)
     reference, listing = store.reference.with_tag(release), tags.Listing(store.tags())
     if revoked := withdrawal_of(store, listing, "revoked", digest):
-        fix = f"Mend it, or run `invoke build --force --image {certificate.image}:{variant}`."
+        fix = f"Fix the image, or run `invoke build --force --image {certificate.image}:{variant}`."
         raise Refused("revoked", f"{reference} cannot be released again. It was {revoked}", fix)
     was_released = is_released(store, release, digest)
 
     written = []
-    # Only what our own key signed is built upon, or a stranger's SBOM would get our signature.
+    # Reuse only what our own key signed, or someone else's SBOM would get our signature.
     trusted, _ = gather(store, image, listing.certificates(digest), public)
     if not any(_covers(each, certificate, sbom) for each in trusted):
         with ExitStack() as stack:

@@ -41,7 +41,7 @@ def roll_back(
             raise BadInput(f"{alias} has no release {to}.", fix)
         raise Failed(
             f"{alias} has no earlier good release.",
-            "Push a mended image, or `invoke revoke` this one.",
+            "Push a fixed image, or `invoke revoke` this one.",
             detail="\n".join(each.problem.cause for each in passed if each.problem),
         )
     if release.revoked:

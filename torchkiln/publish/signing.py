@@ -65,7 +65,7 @@ class SigningKey:
             return PublicKey(self.source, self.transparency_log, (folder / "key").read_text())
 
     def sign(self, content: bytes) -> bytes:
-        # Left to itself, cosign writes to Sigstore's public log.
+        # By default, cosign writes to Sigstore's public log.
         private = ["--use-signing-config=false", "--tlog-upload=false"]
         with _scratch(content=content) as folder:
             outcome = _cosign(

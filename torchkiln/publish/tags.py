@@ -25,7 +25,7 @@ class ReleaseTag:
     day: str
 
     def is_of(self, digest: str | None) -> bool:
-        """By its name. Only reading the tag tells whether it still names that digest."""
+        """Judged by the tag's name. Only reading it tells whether it still names that digest."""
         return digest is not None and digest.startswith(f"sha256:{self.tag[-8:]}")
 
 

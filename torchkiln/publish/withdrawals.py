@@ -9,7 +9,7 @@ from torchkiln.registry import Store
 
 
 def withdrawal_of(store: Store, listing: Listing, kind: Kind, digest: str) -> Withdrawal | None:
-    """The tag alone decides. Spoiling the record under it does not bring an image back."""
+    """The tag alone decides. A corrupt record under it does not undo the withdrawal."""
     if not listing.has(kind, digest):
         return None
     tag = withdrawal_tag(kind, digest)

@@ -21,7 +21,7 @@ PAUSES: tuple[float, ...] = (0.2, 1, 3)
 CONNECT_SECONDS: float = 10
 SILENCE_SECONDS: float = 60
 _LONGEST_PAUSE = 30
-_SLOWEST_STORAGE = 10e6  # bytes a second: a registry is silent while it files an upload away
+_SLOWEST_STORAGE = 10e6  # bytes a second: a registry is silent while it stores an upload
 _TRANSIENT = {408, 429, 500, 502, 503, 504}
 _TRY_AGAIN = "See that it runs and that this machine reaches it, then try again."
 
@@ -131,7 +131,7 @@ class Connection:
             time.sleep(pause)
 
     def _choose_scheme(self) -> None:
-        """As Docker does for loopback and insecure registries: TLS if it is spoken, else HTTP."""
+        """As Docker does for loopback and insecure registries: TLS if it is offered, else HTTP."""
         self._may_use_http = False
         try:
             timeout = CONNECT_SECONDS, SILENCE_SECONDS
@@ -145,8 +145,8 @@ class Connection:
     def _send(
         self, method: str, url: str, streamed: bool = False, **options: Any
     ) -> requests.Response:
-        filing = len(options.get("data") or ()) / _SLOWEST_STORAGE
-        options["timeout"] = CONNECT_SECONDS + filing, SILENCE_SECONDS + filing
+        storing = len(options.get("data") or ()) / _SLOWEST_STORAGE
+        options["timeout"] = CONNECT_SECONDS + storing, SILENCE_SECONDS + storing
         options["verify"] = self._verify or True
         for pause in (*PAUSES, None):
             interruption.check()
@@ -174,14 +174,14 @@ class Connection:
             content += chunk
             if len(content) > MAX_BYTES:
                 response.close()
-                raise Failed(f"{self.host} sent more than {MAX_BYTES:,} bytes in one answer.")
+                raise Failed(f"{self.host} sent more than {MAX_BYTES:,} bytes in one response.")
         response._content = bytes(content)  # requests has no limit of its own
 
     def _unavailable(self, url: str, reason: str, fix: str = _TRY_AGAIN) -> Unavailable:
-        """Of the address only the host is shown: a signed one is a credential."""
+        """Shows only the URL's host, because a signed URL is a credential."""
         host = urlsplit(url).netloc
         via = f" at {host}" if host and host != self.host else ""
-        return Unavailable(f"The registry {self.host} does not answer{via}: {reason}.", fix)
+        return Unavailable(f"The registry {self.host} does not respond{via}: {reason}.", fix)
 
 
 def _reason(error: requests.RequestException) -> str:

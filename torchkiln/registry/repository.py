@@ -59,7 +59,7 @@ class Repository(Store):
             )
         except Failed:
             # Where tags are immutable, the second of two equal writes is refused: a retry after
-            # a lost answer, or another push of the same image.
+            # a lost response, or another push of the same image.
             if not (present := self.manifest(tag)) or present.digest != manifest.digest:
                 raise
 
@@ -86,7 +86,7 @@ class Repository(Store):
                     data=Upload(blob.size, blob.chunks),
                 )
                 return
-            except Failed:  # a PUT that was cut short, or whose answer was, spoils its session
+            except Failed:  # an interrupted PUT or a lost response invalidates the upload session
                 mount = {}
                 if not remaining:
                     raise

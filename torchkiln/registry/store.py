@@ -168,7 +168,7 @@ class Store(ABC):
         )
 
     def _sha256(self, digest: str) -> str:
-        """A digest becomes part of an address or a path, so nothing else may pass for one."""
+        """A digest becomes part of an address or a path, so its form is checked."""
         if not re.fullmatch(DIGEST, digest):
             raise Failed(f"{self.reference} names a blob by {digest[:100]!r}, not by its SHA-256.")
         return digest

@@ -1,4 +1,4 @@
-"""Finds what is worth drawing in a suite's results, by the names of its series and figures."""
+"""Finds what is worth drawing in a suite's results, by the names of its series and metrics."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -43,7 +43,7 @@ def bandwidth_charts(results: Results) -> list[Chart]:
 
 
 def memory_by_device(results: Results) -> list[list[Memory]]:
-    """Apart, because a GPU trains a far larger model than a CPU does."""
+    """One group per device, because a GPU trains a far larger model than a CPU does."""
     groups: dict[str | None, list[Memory]] = {}
     for check in results.checks:
         parameters, optimizer, peak = (

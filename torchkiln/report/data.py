@@ -30,7 +30,7 @@ class ReportData:
     title: str
     results: list[Results]
     needs: Level | None = None
-    """The least level at which it may be published, where that is known."""
+    """The minimum level at which it may be published, where that is known."""
     facts: dict[str, str] = field(default_factory=dict)
     cautions: list[str] = field(default_factory=list)
 
@@ -46,7 +46,7 @@ class ReportData:
             count = f"{len(failures)} check{'s' * (len(failures) > 1)}"
             return Conclusion("failed", "Not certified", f"{count} failed.")
         if level is None:
-            return Conclusion("not-run", "Not certified", f"No whole run has passed {missing}.")
+            return Conclusion("not-run", "Not certified", f"No full run has passed {missing}.")
         if self.needs and not reaches(level, self.needs):
             headline = f"Certified at {level}, below the {self.needs} that publishing needs"
             return Conclusion("not-run", headline, f"These have not run: {missing}.")

@@ -51,7 +51,7 @@ def _environment(*, html: bool) -> jinja2.Environment:
         "reaches": reaches,
         "version": __version__,
     }
-    environment.filters |= {"figure": _figure, "place": _place, "ran_on": _ran_on}
+    environment.filters |= {"number": _number, "place": _place, "ran_on": _ran_on}
     return environment
 
 
@@ -69,7 +69,7 @@ def _for_summary(value: object) -> str:
     return re.sub(r"[\\`*_\[\]<>|&~#!$@]|:(?=//)|(?<=www)\.", r"\\\g<0>", line)
 
 
-def _figure(value: object) -> str:
+def _number(value: object) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if 1e3 <= abs(value) < 1e12 else f"{value:.3g}"
     return "none" if value is None else str(value)

@@ -23,7 +23,7 @@ def _waivable(name: str) -> str:
         return name
     advice = suggest(name, [*IMAGE_CHECKS, *OPTIONAL_IMAGE_CHECKS, SPEED_GATE])
     raise problem(
-        f"{name!r} is no check that can be waived",
+        f"{name!r} is not a check that can be waived",
         f"No recipe can be, since recipes show that the numbers are right. {advice}",
     )
 
@@ -40,7 +40,7 @@ def _fraction(value: Any) -> float:
         fraction = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
         if 0 <= fraction < 1:
             return fraction
-    raise problem(f"{text[:50]!r} is not a share below 100%", "Write it as 15% or as 0.15.")
+    raise problem(f"{text[:50]!r} is not a fraction below 100%", "Write it as 15% or as 0.15.")
 
 
 def _amount(value: Any) -> float:
@@ -63,10 +63,10 @@ _NUMBER = WithJsonSchema({"type": ["number", "string"]})
 class WaiverSpec(Strict):
     check: Annotated[Text, AfterValidator(_waivable)]
     """The one check whose failure is excused."""
-    reason: Annotated[Text, matching(r"(?s).*\S.*", "a reason", "Say why the failure is no harm.")]
+    reason: Annotated[Text, matching(r"(?s).*\S.*", "a reason", "Say why the failure is harmless.")]
     """Why. It is published in the certificate."""
     until: Annotated[date, BeforeValidator(_day)]
-    """The last day on which it holds, in UTC."""
+    """The last day on which it is valid, in UTC."""
     only: Words | None = None
     """The packages, modules or files that it excuses; `*` stands for any text. By default, all."""
 
@@ -89,19 +89,19 @@ class FloorSpec(Strict):
         Text,
         matching(
             r"(?:[a-z0-9-]+\.)?[a-z0-9_]+",
-            "the name of a figure",
-            "Write RECIPE.FIGURE, as in causal-lm.tokens_per_s.",
+            "the name of a metric",
+            "Write RECIPE.METRIC, as in causal-lm.tokens_per_s.",
         ),
     ]
-    """RECIPE.FIGURE; a figure alone is one of the recipe `speed`."""
+    """RECIPE.METRIC. A metric without a recipe belongs to the recipe `speed`."""
     at_least: Annotated[float, BeforeValidator(_amount), _NUMBER]
     hardware: Text | None = None
-    """Holds only on a GPU with these words in its name, or on `cpu`. By default, everywhere."""
+    """Applies only on a GPU with these words in its name, or on `cpu`. By default, everywhere."""
 
 
 class SpeedSpec(Strict):
     tolerance: Annotated[float, BeforeValidator(_fraction), _NUMBER] | None = None
-    """How much slower than the last release a figure may be."""
+    """How much slower than the last release a metric may be."""
     floors: Annotated[
         list[FloorSpec],
         BeforeValidator(

@@ -50,9 +50,9 @@ class Pool(Strict):
     driver: Annotated[Text, AfterValidator(_driver)]
     fabric: Annotated[Fabric | None, BeforeValidator(_fabric)] = None
     capability: Annotated[Text, AfterValidator(_capability)] | None = None
-    """Of a card that torchkiln does not know."""
+    """The compute capability, for a GPU that torchkiln does not know."""
     data_centre: bool | None = None
-    """Whether forward compatibility works on it. An unknown card does not count on that."""
+    """Whether forward compatibility works on it. False by default for an unknown GPU."""
 
     @model_validator(mode="before")
     @classmethod
@@ -69,7 +69,7 @@ class Pool(Strict):
     def _check_gpu_is_known(self) -> Self:
         if not (self.capability or find_gpu(self.gpu)):
             raise problem(
-                f"torchkiln does not know the card {self.gpu[:200]!r}",
+                f"torchkiln does not know the GPU {self.gpu[:200]!r}",
                 "Check its name, or give its `capability`, which "
                 "`nvidia-smi --query-gpu=compute_cap --format=csv` prints.",
                 key="gpu",

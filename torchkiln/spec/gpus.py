@@ -1,4 +1,4 @@
-"""GPU cards, by the names that people and nvidia-smi give them."""
+"""GPU models, by the names that people and nvidia-smi give them."""
 
 import re
 import tomllib
@@ -9,7 +9,7 @@ NVIDIA = tomllib.loads(files("torchkiln.spec").joinpath("nvidia.toml").read_text
 
 Number = tuple[int, ...]
 
-# Words that tell cards apart in ways that change neither their capability nor their driver.
+# Words that tell GPUs apart in ways that change neither their capability nor their driver.
 _TRIM = re.compile(
     r"NVIDIA|TESLA|GEFORCE|RTX|GTX|[DH]GX|GPU|\d+GB?|GB|SXM\d?|PCIE|NVL\d*|HBM\w*|3E|MEGA|MIG"
     r"|TI|SUPER|D|SFF|LAPTOP|GENERATION|BLACKWELL|WORKSTATION|EDITION|MAX|Q"
@@ -22,7 +22,7 @@ class GpuModel:
     capability: Number
     data_centre: bool = False
     platform: str | None = None
-    """Of the CPU that it is always sold with."""
+    """The platform of the CPU that it is always sold with, if any."""
 
 
 def number(version: str) -> Number:

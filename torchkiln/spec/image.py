@@ -53,15 +53,15 @@ class VariantSpec(Strict):
     platform: Platform | None = None
     """linux/amd64 or linux/arm64; by default the engine's."""
     certify: Level | None = None
-    """The least level at which the image may be published."""
+    """The minimum level at which the image may be published."""
     args: Variables = {}
     """Build arguments: variables that steps see and the image does not keep."""
     imports: Modules = []
     """Modules that must import."""
     waivers: Waivers = []
-    """Checks whose failure is excused, each with a reason and an end."""
+    """Checks whose failure is excused, each with a reason and an end date."""
     speed: SpeedSpec = SpeedSpec()
-    """How much slower than the last release it may be, and the least that it must reach."""
+    """How much slower than the last release it may be, and the minimums that it must reach."""
 
 
 def _variants(value: Any) -> Any:

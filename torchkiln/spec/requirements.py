@@ -28,7 +28,7 @@ _INSTEAD = {
     "--config-settings": "Give the step `build: {config_settings: {NAME: VALUE}}`.",
     "--no-binary": "Give the step `build: {isolation: true}`.",
     "--no-deps": "Give the step `dependencies: false`.",
-    "--upgrade": "Name the least version that you need, as in `pillow>=11`.",
+    "--upgrade": "Name the minimum version that you need, as in `pillow>=11`.",
 }
 _SUPPORTED = "A step takes -r, -c, -i, -f, --extra-index-url, --trusted-host, --pre and --hash."
 

@@ -108,7 +108,7 @@ class Variant:
 
     @property
     def _parts(self) -> list[VariantSpec]:
-        """All that speaks of this variant, the nearest last."""
+        """Every spec section that applies to this variant, the most specific last."""
         parts = ((each.spec, each.spec.variants.get(self.name)) for each in self.lineage)
         return [part for pair in parts for part in pair if part]
 

@@ -38,7 +38,7 @@ class Wanted:
 
     @property
     def address(self) -> str | None:
-        """What a lock may say of a URL or a path."""
+        """The URL or path as a lock stores it: relative, and without credentials."""
         if self.path:
             return self.path.relative_to(self.where.root).as_posix()
         return self.url and without_userinfo(self.url)

@@ -24,7 +24,7 @@ def find_root(start: Path) -> Path:
 
 
 class Workspace:
-    """Reads a spec when it is first asked for, so that a broken one spoils no other image."""
+    """Reads a spec when it is first asked for, so that a broken one affects no other image."""
 
     def __init__(self, root: Path, arguments: Mapping[str, str] | None = None):
         self.root = root.resolve()
@@ -70,7 +70,9 @@ class Workspace:
         first, *others = [folder / name for name in SPEC_NAMES if (folder / name).exists()]
         where = Location(self.root, first)
         if others:
-            raise BadInput("image.yml stands beside this file.", "Keep one of them.", where=where)
+            raise BadInput(
+                "There is an image.yml beside this file.", "Keep one of them.", where=where
+            )
         if not re.fullmatch(IMAGE_NAME, image):
             raise BadInput(
                 f"No registry accepts {image!r} as an image's name.",
@@ -85,9 +87,9 @@ class Workspace:
         if parent is None:
             return {}
         if parent in chain:
-            circle = " -> ".join([*chain[chain.index(parent) :], parent])
+            cycle = " -> ".join([*chain[chain.index(parent) :], parent])
             fix = "Give one of them a `base` instead."
-            raise BadInput(f"The parents form a circle: {circle}.", fix, where=where)
+            raise BadInput(f"The parents form a cycle: {cycle}.", fix, where=where)
         if len(chain) > _MAX_ANCESTORS:
             cause = f"{chain[0]} has more than {_MAX_ANCESTORS} ancestors."
             raise BadInput(cause, "Merge some of them.", where=where)

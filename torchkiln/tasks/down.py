@@ -17,6 +17,4 @@ def down(run: Run) -> None:
     from torchkiln.machine.setup import stop_servers
 
     stopped = stop_servers(run.services.settings.home)
-    terminal.say(
-        f"Stopped the {' and the '.join(stopped)}." if stopped else "Nothing of ours runs."
-    )
+    terminal.say(f"Stopped the {' and the '.join(stopped)}." if stopped else "Neither is running.")

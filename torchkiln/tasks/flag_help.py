@@ -2,7 +2,7 @@
 
 JSON = "Print JSON, and nothing else, on standard output."
 KEY = "The public key: a file, env://NAME or a KMS address."
-LEVEL = "The least level to accept: cpu, gpu, multi-gpu or multi-node."
+LEVEL = "The minimum level to accept: cpu, gpu, multi-gpu or multi-node."
 REF = "A tag or digest. IMAGE:TAG alone means the workspace's registry."
 FIND_IMAGE = (
     "[REGISTRY/]IMAGE[:VARIANT]. Repeatable. By default the workspace's images, "

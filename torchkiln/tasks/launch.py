@@ -116,7 +116,7 @@ def _command(argv: Sequence[str]) -> Sequence[str]:
     if not (command and command[0]):
         raise BadInput("There is no command to run.", "Put it after `--`: -- torchrun train.py")
     if command[0].startswith("-"):
-        raise BadInput(f"{command[0]} is no command.", "Put the options before `--`.")
+        raise BadInput(f"{command[0]} is not a command.", "Put the options before `--`.")
     return command
 
 

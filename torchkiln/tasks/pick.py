@@ -19,11 +19,11 @@ if TYPE_CHECKING:
 
 @kiln_task(
     image=FIND_IMAGE,
-    gpu="The card, such as H100; `none` for a machine without one. By default this machine's.",
+    gpu="The GPU, such as H100; `none` for a machine without one. By default this machine's.",
     driver="Its driver, such as 535.104. By default this machine's.",
-    capability="The compute capability of a card that torchkiln does not know, such as 9.0.",
-    pool="Take the card and the driver from this pool of the `fleet` setting.",
-    platform="linux/amd64 or linux/arm64. By default this machine's, or arm64 for a Grace card.",
+    capability="The compute capability of a GPU that torchkiln does not know, such as 9.0.",
+    pool="Take the GPU and the driver from this pool of the `fleet` setting.",
+    platform="linux/amd64 or linux/arm64. By default this machine's, or arm64 for a Grace GPU.",
     level=LEVEL,
     native="Accept nothing that runs only through compatibility or PTX.",
     key=FIND_KEY,
@@ -42,7 +42,7 @@ def pick(
     key: str | None = None,
     json: bool = False,
 ) -> None:
-    """Print the newest certified digest that will run on a card and driver, or why none does."""
+    """Print the newest certified digest that will run on a GPU and driver, or why none does."""
     from torchkiln.catalog.pick import cautions
     from torchkiln.pipeline.pick import constraints_of, pick_for, pools_of
 

@@ -35,5 +35,5 @@ def revoke(run: Run, ref: str, reason: str = "", json: bool = False) -> None:
             terminal.warn(
                 f"No good release is left, so {done.reference.with_tag(alias)} still names a "
                 "revoked image: `verify` refuses it, but `docker pull` does not. "
-                "Push a mended image, or use `rollback --to` with a held one."
+                "Push a fixed image, or use `rollback --to` with a held one."
             )

@@ -111,7 +111,7 @@ def test_a_job_that_stays_pending_is_withdrawn(site):
 
 
 @on_clusters
-def test_a_cluster_that_does_not_answer_is_unavailable(site, tmp_path):
+def test_a_cluster_that_does_not_respond_is_unavailable(site, tmp_path):
     [port], file = free_ports(1), tmp_path / "configuration"
     if site.on == "slurm":
         text = (site.cluster.folder / "slurm.conf").read_text()
@@ -120,4 +120,4 @@ def test_a_cluster_that_does_not_answer_is_unavailable(site, tmp_path):
         write_kubeconfig(file, port)
     site.configure(**{"folder": str(tmp_path)} if site.on == "slurm" else {})
     failed = site.launch(command=["id"], status=3, SLURM_CONF=str(file), KUBECONFIG=str(file))
-    assert "answer" in failed.err
+    assert "respond" in failed.err

@@ -1,4 +1,4 @@
-"""A runner that lacks the image passes over what is published, and over nothing else."""
+"""A runner that lacks the image skips what is published, and nothing else."""
 
 import shutil
 

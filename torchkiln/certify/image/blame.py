@@ -1,4 +1,4 @@
-"""Whose fault a finding is: the image's, already its base's, or one that the spec excuses."""
+"""Classifies a fault: new in the image, inherited from its base, or waived by the spec."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -43,7 +43,7 @@ class Blame:
     ) -> None:
         """Fail on what `find` sees in the image and not in its base.
 
-        `usual` faults are those that vendors ship with. With no base to ask, they count as theirs.
+        `usual` faults are those that vendors ship with. Without a base they count as inherited.
         A waiver names a fault by its key, unless it is a `Fault`, which has names of its own.
         """
         __tracebackhide__ = True

@@ -63,7 +63,7 @@ def _imported_by(file: Path) -> Iterator[Path]:
 
 
 def _files_of(module: str) -> list[Path]:
-    """None for a name that is no module of ours."""
+    """Empty for a name that is not a torchkiln module."""
     package, *parts = module.split(".")
     path = bundled.PACKAGE.joinpath(*parts)
     files = [path / "__init__.py", *([path.with_suffix(".py")] if parts else [])]

@@ -34,9 +34,9 @@ class Libraries(Record):
     lacks: dict[str, list[str]]
     """For every compiled file outside Python's packages, what the loader does not find."""
     elsewhere: list[str]
-    """Of those names, the ones that some file in the image has."""
+    """The missing libraries that exist somewhere else in the image."""
     programs: list[str]
-    """Of those files, the ones on PATH."""
+    """The files in `lacks` that are on PATH."""
     twins: dict[str, list[str]]
 
 
@@ -58,7 +58,7 @@ class Examined:
     _imports: dict[str, Attempt] = field(default_factory=dict)
 
     def shell(self, script: str, user: str = UNKNOWN_USER) -> str:
-        """All that the script prints, however it ends."""
+        """The script's stdout and stderr, whatever its exit status."""
         return self.run(["sh", "-c", f"exec 2>&1; ({script}\n); true"], user).output
 
     @cached_property

@@ -19,13 +19,13 @@ class Expected(Record):
     reference: str
     """Its name in the engine."""
     config: ImageConfig
-    """What the engine says of it."""
+    """Its configuration, from the engine."""
     base_reference: str | None = None
     base_config: ImageConfig | None = None
     untouched: list[str] = []
     """The protected packages that the spec does not `replace`."""
     cuda: str = ""
-    """Its version; empty for an image that has none."""
+    """The CUDA version; empty if the image has no CUDA."""
     fabrics: dict[str, str] = {}
     """By pool of the fleet."""
     home: Path
@@ -43,7 +43,7 @@ class Expected(Record):
     waivers: list[Waiver] = []
     env: dict[str, str] = {}
     earlier_envs: list[dict[str, str]] = []
-    """What `env` steps had set before each of them."""
+    """For each `env` step, the variables that the earlier ones had set."""
     runtime: dict[str, Any] = {}
     """What the spec says of user, working directory, entrypoint, command and labels."""
 

@@ -41,13 +41,13 @@ def image(pytestconfig: pytest.Config, expected: Expected) -> Examined:
 
 @pytest.fixture(scope="session")
 def base(expected: Expected) -> Examined | None:
-    """Its answers are kept, so each is gathered once per digest."""
+    """Its probe results are cached, so each probe runs once per digest."""
     if not (expected.base_reference and expected.base_config):
         return None
     runner = CachedRunner(Engine(), expected.base_reference, expected.base_config, expected.home)
 
     def run(command: Sequence[str], user: str) -> Outcome:
-        # Ours is the lack of a home to mend, so that must not excuse what fails in the image.
+        # Set HOME for the base too, or its failures would hide the image's.
         return runner.run(["env", "HOME=/tmp", "USERNAME=torchkiln", *command], user)
 
     return Examined("the base", expected.base_config, run, expected.untouched)
@@ -61,7 +61,7 @@ def installed(image: Examined) -> Inventory:
 
 @pytest.fixture
 def inherited(request: pytest.FixtureRequest) -> Callable[[str], None]:
-    """Call it with a fault that is not the image's own."""
+    """Call it to report a fault as inherited from the base."""
     return lambda fault: request.node.user_properties.append(("inherited", fault))
 
 

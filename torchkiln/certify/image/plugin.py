@@ -47,7 +47,7 @@ class _Recorder:
         (self.config.getoption("kiln_exchange") / "checks.json").write_text(json.dumps(checks))
 
     def _name(self, item: pytest.Item) -> str:
-        """Ours are plain, as in `base-is-untouched`; an image's own have a path in theirs."""
+        """Built-in checks have names like `base-is-untouched`; an image's own include a path."""
         host = re.escape(self.config.getoption("hosts"))
         test = re.sub(rf"\[{host}\]|{host}-|-{host}", "", item.nodeid)
         if item.path.parent == bundled.IMAGE_CHECKS:

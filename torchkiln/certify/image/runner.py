@@ -33,7 +33,7 @@ def own_check_files(variant: Variant) -> list[Path]:
 
 
 def launch_env(config: ImageConfig) -> dict[str, str]:
-    """What our images set for themselves, and a launch has to give any other."""
+    """The variables that our images set themselves. Other images get them at launch."""
     return {name: value for name, value in JOB_ENV.items() if name not in config.env}
 
 

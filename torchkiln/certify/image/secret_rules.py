@@ -50,7 +50,7 @@ _SETTINGS = re.compile(
 
 
 def is_specific(value: str) -> bool:
-    """Whether finding this text somewhere could not be chance."""
+    """Whether this text is too unusual to occur by chance."""
     return len(value) >= 16 or (len(value) >= _SHORTEST and bool(re.search(r"\d\D|\D\d", value)))
 
 
@@ -87,7 +87,7 @@ def in_file(path: str, content: bytes, known: Mapping[str, bytes]) -> Iterator[s
         pairs += _ASSIGNMENT.findall(text)
         pairs += [("password", each) for each in _NETRC.findall(text) if "netrc" in path]
     for name, value in pairs:
-        # A tokenizer's settings have an "unk_token". A real one is no word.
+        # A tokenizer's settings have an "unk_token". A real token is not a word.
         if _SECRET_NAME.search(name) and re.search(r"\d", value) and _is_varied(value):
             yield from (f"a secret in {name}" for _ in in_variable(name, value))
 
@@ -96,7 +96,7 @@ def _tokens(content: bytes) -> Iterator[tuple[str, str]]:
     for kind, pattern in _TOKEN_PATTERNS.items():
         for found in pattern.finditer(content):
             token, before = found[0].decode(), content[max(0, found.start() - 1) : found.start()]
-            stands_alone = not (before.isalnum() or before in (b"+", b"_"))  # as not in base64
+            stands_alone = not (before.isalnum() or before in (b"+", b"_"))  # not inside base64
             if stands_alone and _is_varied(token) and not _PLACEHOLDER.search(token):
                 yield kind, token
     if found_key := _PRIVATE_KEY.search(content):

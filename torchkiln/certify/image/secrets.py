@@ -102,7 +102,7 @@ def _in_layers(
         }
     except tarfile.TarError as error:
         raise Failed(f"The layers of {image} cannot be read: {error}.", "Test it again.") from None
-    for number, found in read.items():  # only now, since a stream that was cut may look whole
+    for number, found in read.items():  # cache last: a truncated stream may look complete
         write_atomically(kept[number], json.dumps(sorted(found)))
     for number, file in kept.items():
         for each in json.loads(file.read_text()):

@@ -1,4 +1,4 @@
-"""The first half of certifying, which needs an engine and no GPU."""
+"""The image checks: the first half of certifying. They need an engine, but no GPU."""
 
 import os
 import time

@@ -59,4 +59,4 @@ class Kubectl:
 
 def _unreachable(detail: str) -> Unavailable:
     fix = "See what `kubectl cluster-info` says, and check KUBECONFIG and kubernetes.context."
-    return Unavailable("No Kubernetes cluster answers.", fix, detail=detail)
+    return Unavailable("No Kubernetes cluster responds.", fix, detail=detail)

@@ -137,7 +137,7 @@ class _Submitted:
 
     def _note(self, pods: list[Object]) -> None:
         present = {int(pod["metadata"]["annotations"][INDEX]): pod for pod in pods}
-        for node in self.pods.keys() - present.keys():  # it went between two looks
+        for node in self.pods.keys() - present.keys():  # it was deleted between two polls
             self.pods[node]["metadata"].setdefault("deletionTimestamp", "")
         for node, pod in present.items():
             self.pods[node] = pod
@@ -150,8 +150,8 @@ class _Submitted:
                 self.logs[node].follow()
 
     def _warning(self, state: Waiting) -> str:
-        """Why a pod is refused, or a volume not mounted, is told in events alone."""
-        with suppress(Failed):  # reading them takes a right that the rest does not need
+        """Why a pod is refused, or a volume not mounted, shows only in events."""
+        with suppress(Failed):  # listing events needs an extra permission
             for event in reversed(self.kubectl.get("events", "--field-selector=type=Warning")):
                 if event["involvedObject"].get("name", "").startswith(self.name):
                     message = str(event.get("message", ""))

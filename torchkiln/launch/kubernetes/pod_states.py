@@ -1,4 +1,4 @@
-"""What a Job and its pods say of how far it has come."""
+"""Derives a job's state from its Kubernetes Job and pods."""
 
 from collections.abc import Mapping
 
@@ -14,7 +14,7 @@ _PLACE_FIX = (
     "or let it wait longer with kubernetes.start_seconds."
 )
 _NEVER_PULLED = ("ErrImageNeverPull", "InvalidImageName")
-# The kubelet retries a pull by itself, and a back-off follows even a passing fault.
+# The kubelet retries a pull by itself, and backs off even after a transient error.
 _PULL_FAILED = ("ErrImagePull", "ImagePullBackOff", *_NEVER_PULLED)
 _PERMANENT_ERRORS = (
     "not found",
@@ -91,7 +91,7 @@ def _blame(pods: Mapping[int, Object]) -> Ending | None:
             continue
         swept_away = deleted is not None and not disruption
         order = (swept_away, deleted or "", ended.get("finishedAt") or "")
-        suspects.append((order, -node, ending))  # node 0 waits for others, so in a tie it is not
+        suspects.append((order, -node, ending))  # in a tie, node 0 is not the cause
     return min(suspects)[2] if suspects else None
 
 

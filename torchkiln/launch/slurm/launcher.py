@@ -30,7 +30,7 @@ _UNREACHABLE = re.compile(
     "Unable to contact|configuration source|configuration file|[Mm]unge|"
     "authentication error|Connection refused"
 )
-# These would beat the script's own #SBATCH lines.
+# These would override the script's own #SBATCH lines.
 _OVERRIDES = ("ARRAY_INX", "ERROR", "JOB_NAME", "OUTPUT", "REQUEUE", "TIMELIMIT", "WAIT")
 
 
@@ -144,4 +144,4 @@ def _slurm(*command: str, cwd: Path | None = None) -> processes.Outcome:
 
 def _unreachable(outcome: processes.Outcome) -> Unavailable:
     fix = "See what `scontrol ping` says, and that SLURM_CONF names the cluster's configuration."
-    return Unavailable("Slurm's controller does not answer.", fix, detail=tail(outcome.output, 4))
+    return Unavailable("Slurm's controller does not respond.", fix, detail=tail(outcome.output, 4))

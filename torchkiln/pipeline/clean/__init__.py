@@ -18,7 +18,7 @@ from torchkiln.pipeline.stored_locks import locked_plan
 
 
 def clean_up(run: Run, *, everything: bool, dry_run: bool) -> list[Waste]:
-    """What went, or would go. With `everything`, this workspace counts as needing nothing."""
+    """What was removed, or would be. With `everything`, this workspace's needs are ignored."""
     home, ledger = run.services.settings.home, Ledger(run.services.settings.home)
     with nullcontext() if dry_run else run.services.home_lock.hold_exclusive():
         notes = ledger.needs()
@@ -69,7 +69,7 @@ def _still_counts(run: Run, lock_file: Path, everything: bool) -> bool:
 
 
 def _needs_of_locks(run: Run) -> list[Needs]:
-    """Locks that came with a checkout have no note yet."""
+    """Locks that came with a checkout are not in the ledger yet."""
     needs = []
     for folder in sorted(run.services.root.glob("images/*/")):
         try:

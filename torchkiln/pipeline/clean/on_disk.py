@@ -1,4 +1,4 @@
-"""What can go from the workspace and from `home`. Each is known by its name or its content."""
+"""Finds the files that `clean` can remove from the workspace and from `home`."""
 
 import os
 import re

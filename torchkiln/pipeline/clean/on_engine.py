@@ -1,4 +1,4 @@
-"""What can go from the engine: only what the ledger says was made under this `home`."""
+"""Finds what `clean` can remove from the engine: only what this `home`'s ledger lists."""
 
 import time
 from collections.abc import Collection, Iterator

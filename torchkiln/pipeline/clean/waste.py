@@ -13,4 +13,4 @@ class Waste:
     name: str
     bytes: int
     remove: Callable[[], bool]
-    """Says whether it went: the engine keeps an image that someone's container uses."""
+    """Returns whether it was removed: the engine keeps an image that a container uses."""

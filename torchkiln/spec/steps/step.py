@@ -60,7 +60,7 @@ class Step(Strict):
         return []
 
     def variables(self, before: Mapping[str, str]) -> dict[str, str]:
-        """Those that it sets for later steps and for the image."""
+        """The variables that it sets for later steps and for the image."""
         return {}
 
     def texts(self) -> list[str]:
@@ -76,7 +76,7 @@ class LockedStep(Step):
         return set()
 
     def build_requirements(self) -> list[str]:
-        """What it says that its source builds need."""
+        """The build requirements that the step declares for its source packages."""
         return []
 
 
@@ -87,7 +87,7 @@ def source_in(folder: str, file: str | None) -> str:
 
 
 def set_mode(folder: Path, mode: str | None) -> None:
-    """Of files alone: `COPY --chmod=644` would make the folders impassable."""
+    """Applies `mode` to files only: `COPY --chmod=644` would make the folders unusable."""
     if mode:
         for path in (each for each in folder.rglob("*") if not each.is_symlink()):
             path.chmod(0o755 if path.is_dir() else int(mode, 8))
