@@ -119,7 +119,7 @@ def test_what_is_not_valid_is_left_out_and_no_release_is_overwritten(kiln, app, 
     assert "Left out, as not valid: cpu-20260102-00000000" in finished.err
     assert [each.reference.tag for each in releases(usb)] == [release.reference.tag]
     usb.put_manifest(release.reference.tag, stray)
-    with pytest.raises(Failed, match="never changes its meaning"):
+    with pytest.raises(Failed, match=r"\[tag-moved\]"):
         mirror(app, usb)
 
 

@@ -62,12 +62,12 @@ def ask_for_a_gpu(kiln):
 @pytest.mark.parametrize(
     ("spoil", "reason"),
     [
-        (untest, "pytorch:cpu is untested."),
+        (untest, "[untested]"),
         (fail_a_check, "failed its test: pytorch/test_own.py::test_git"),
         (change_the_spec, "has changed since its test"),
-        (change_and_rebuild, "has changed since its test"),
-        (add_a_check, "The checks of pytorch:cpu have changed since its test"),
-        (run_one_recipe, "untested in part"),
+        (change_and_rebuild, "[image-changed]"),
+        (add_a_check, "[checks-changed]"),
+        (run_one_recipe, "[partly-tested]"),
         (ask_for_a_gpu, "certified at `cpu`, below its `certify: gpu`"),
     ],
 )
@@ -132,7 +132,7 @@ def test_verify_needs_no_engine_and_checks_the_level(tested, published):
 def test_verify_rejects_missing_copied_and_changed_certificates(tested, published):
     repository, tag, statement, release = published
     repository.put_manifest("other", other := other_manifest(repository))
-    assert "has no certificate" in tested("verify", "pytorch:other", status=1).err
+    assert "[no-certificate]" in tested("verify", "pytorch:other", status=1).err
 
     def attach(statement):
         content = canonical_json(statement)
@@ -158,8 +158,8 @@ def test_a_release_tag_that_was_moved_is_noticed_and_not_rewritten(tested, publi
     repository, _, _, release = published
     tag = release["reference"].rpartition(":")[2]
     repository.put_manifest(tag, other := other_manifest(repository))
-    assert "has been moved" in tested("verify", release["reference"], status=1).err
-    assert "never changes its meaning" in tested("push", status=1).err
+    assert "[tag-moved]" in tested("verify", release["reference"], status=1).err
+    assert "[tag-moved]" in tested("push", status=1).err
     assert repository.manifest(tag).digest == other.digest
 
 
@@ -173,5 +173,5 @@ def test_a_candidate_tag_with_other_content_is_not_released(tested, repository_o
         r"^FROM (\S+)", (tested.root / "build/pytorch/cpu/Dockerfile").read_text(), re.M
     )[1]
     engine.push(base, impostor, print)
-    assert "is not the image that was tested" in tested("push", status=1).err
+    assert "[wrong-candidate]" in tested("push", status=1).err
     assert repository.tags() == [impostor.tag]

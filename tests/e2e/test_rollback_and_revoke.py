@@ -52,7 +52,7 @@ def test_a_tag_that_only_looks_like_a_release_is_not_good(app):
     app.put_manifest("cpu-20980101-00000000", tiny_image(app).manifest)
     first, second, *_ = releases(app)
     assert f"was released as {old.reference.tag}" in first.problem.cause
-    assert "has been moved" in second.problem.cause
+    assert second.problem.code == "tag-moved"
     assert push_again(app, new).written == []
 
 
@@ -119,7 +119,7 @@ def test_revoke_moves_the_alias_and_deletes_nothing(kiln, app):
     refusal = kiln("verify", f"app@{third.digest}", status=1).err
     assert "CVE-2" in refusal
     assert "\x1b" not in refusal
-    with pytest.raises(Failed, match="cannot be released again"):
+    with pytest.raises(Failed, match=r"\[revoked\]"):
         push_again(app, third)
     again = revoke(app, third.reference, "another reason", None)
     assert (again.is_new, again.record.reason[:5]) == (False, "CVE-2")
@@ -133,7 +133,7 @@ def test_revoke_moves_the_alias_and_deletes_nothing(kiln, app):
 def test_a_corrupt_record_still_revokes(app):
     [release] = history(app, 0)
     app.put_artifact(withdrawal_tag("revoked", release.digest), "x/y", {"text/plain": b"?"})
-    with pytest.raises(Failed, match="was revoked"):
+    with pytest.raises(Failed, match=r"\[revoked\]"):
         verify(app, release.reference)
 
 

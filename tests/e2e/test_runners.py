@@ -71,13 +71,13 @@ EXPIRED = [{"check": "no-host-is-baked-in", "reason": "Was so.", "until": "2020-
 @pytest.mark.parametrize(
     ("spoil", "status", "words"),
     [
-        (other_content, 1, "are for other content"),
-        (with_a_stray, 1, "are for different content"),
+        (other_content, 1, "[wrong-candidate]"),
+        (with_a_stray, 1, "[mixed-results]"),
         (failed, 1, "failed its test: apex"),
-        (lambda folder: (folder / RECIPES).unlink(), 1, "untested in part"),
-        (lambda folder: edit(folder / RECIPES, partial=True), 1, "untested in part"),
+        (lambda folder: (folder / RECIPES).unlink(), 1, "[partly-tested]"),
+        (lambda folder: edit(folder / RECIPES, partial=True), 1, "[partly-tested]"),
         (lambda folder: edit(folder / RECIPES, image=None), 1, "did not stage"),
-        (lambda folder: edit(folder / "image.json", waivers=EXPIRED), 1, "has expired"),
+        (lambda folder: edit(folder / "image.json", waivers=EXPIRED), 1, "[waiver-expired]"),
         (lambda folder: (folder / RECIPES).write_text("{"), 2, "not a valid"),
         (shutil.rmtree, 2, "There are no results"),
     ],

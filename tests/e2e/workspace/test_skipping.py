@@ -70,7 +70,7 @@ def test_a_chain_reports_the_release_and_does_nothing(published, engine, own_nam
         assert not skips(), name
         file.write_bytes(before) if before else file.unlink()
     assert skips()
-    assert "is untested" in published("build", "--force", "push", status=1).err
+    assert "[untested]" in published("build", "--force", "push", status=1).err
 
 
 def test_a_release_of_other_runners_counts_until_it_is_held_or_revoked(
