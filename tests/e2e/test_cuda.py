@@ -1,4 +1,4 @@
-"""The whole line on the real CUDA stack, on a machine without a GPU."""
+"""Every stage on the real CUDA stack, on a machine without a GPU."""
 
 import json
 import shutil

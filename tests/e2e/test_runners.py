@@ -94,7 +94,7 @@ def test_a_workspace_at_hand_may_ask_for_more(publisher):
     assert "below its `certify: gpu`" in publisher("push", "--results=gathered", status=1).err
 
 
-def test_the_third_runner_promotes_and_new_hardware_adds_a_certificate(staged, publisher):
+def test_the_third_runner_publishes_and_new_hardware_adds_a_certificate(staged, publisher):
     [release] = publisher("push", "--results", "gathered", "--json").json
     assert (release["digest"], release["level"]) == (staged.digest, "cpu")
     assert "Every node has ib0." in publisher("verify", "relay:default").out

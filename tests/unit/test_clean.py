@@ -30,14 +30,14 @@ def test_wheels_that_a_lock_names_stay_although_nothing_was_built(kiln):
 def test_it_waits_for_other_runs_and_they_wait_for_it(kiln):
     kiln.spec("base: cpu")
     kiln("render")
-    presence, output = SharedLock(Path(kiln.env["TORCHKILN_HOME"])), kiln.root / "build"
-    presence.hold_shared()
+    home_lock, output = SharedLock(Path(kiln.env["TORCHKILN_HOME"])), kiln.root / "build"
+    home_lock.hold_shared()
     with kiln.start("clean", "--json") as clean:
         assert "Waiting for the other torchkiln runs" in clean.stderr.readline()
         assert output.exists()
-        presence.release()
+        home_lock.release()
         assert [item["kind"] for item in json.load(clean.stdout)["items"]] == ["output"]
-    with presence.hold_exclusive():
+    with home_lock.hold_exclusive():
         render = kiln.start("render")
         assert "Waiting for `clean`" in render.stderr.readline()
         assert not output.exists()

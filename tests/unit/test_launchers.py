@@ -99,7 +99,7 @@ def security_of(job, **setup):
     return batch["spec"]["template"]["spec"]["containers"][0]["securityContext"]
 
 
-def test_pods_that_pin_memory_run_as_root_unless_the_site_or_the_user_objects():
+def test_pods_that_pin_memory_run_as_root_unless_the_site_or_the_user_opts_out():
     across = {"nodes": 2, "gpus_per_node": 8}
     pinning = security_of(job(**across))
     assert (pinning["runAsUser"], pinning["capabilities"]) == (0, {"add": ["IPC_LOCK"]})

@@ -45,7 +45,7 @@ def test_a_held_back_package_names_the_conflict_and_the_fix(lock, index, capsys,
     index.wheel("trainer", "0.35", ["server>=0.3; extra == 'serve'"], extras=["serve"])
     name = asked.partition("[")[0]
     [section] = lock([f"pip: {asked}"])
-    assert [(held.name, held.newest) for held in section.conflicts] == [(name, "0.35")]
+    assert [(conflict.name, conflict.newest) for conflict in section.conflicts] == [(name, "0.35")]
     warning = capsys.readouterr().err
     assert warning.startswith(
         f"images/app/image.yaml:4: {name} 0.2 was chosen, and the newest is 0.35. "
@@ -68,9 +68,9 @@ def test_a_conflict_within_the_step_names_the_other_package(lock, index, marker)
         index.wheel("core", version)
         index.wheel("sdk", version, [f"core=={version}"])
     index.wheel("store", "1.0", [f"core<2{marker}"], extras=["all"])
-    [held] = lock(["pip: [sdk, 'store[all]']"])[0].conflicts
-    assert held.reason == "store 1.0 needs core<2, and sdk 2.0 takes core 2.0."
-    assert "`sdk>=2.0`" in held.fix
+    [conflict] = lock(["pip: [sdk, 'store[all]']"])[0].conflicts
+    assert conflict.reason == "store 1.0 needs core<2, and sdk 2.0 takes core 2.0."
+    assert "`sdk>=2.0`" in conflict.fix
 
 
 def test_a_conflict_that_only_uv_can_word_leaves_no_address_in_the_lock(lock, index):

@@ -140,7 +140,7 @@ MISTAKES = [
     ("- base: cpu", 1, "`key: value` pairs"),
     ("base: cpu\nparent: app", 1, "either `parent` or `base`"),
     ("description: x\nparent: nobody", 2, "There is no image 'nobody'"),
-    ("description: x\nparent: app", 2, "circle: app -> app"),
+    ("description: x\nparent: app", 2, "cycle: app -> app"),
     ("base: cpu\n\tsteps: []", 2, "Indent with spaces"),
     ("base: cpu\n---\nbase: cpu", 2, "This is not YAML"),
     ("base: cpu\nlabels: &a {x: *a}", 2, "an alias contains itself"),

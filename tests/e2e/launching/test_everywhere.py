@@ -102,7 +102,7 @@ def test_an_interrupt_ends_the_job(site):
 
 
 @on_clusters
-def test_a_job_that_stays_pending_is_withdrawn(site):
+def test_a_job_that_stays_pending_is_cancelled(site):
     stuck = {"partition": "closed"} if site.on == "slurm" else {"node_selector": {"pool": "b"}}
     site.configure(start_seconds=8, **stuck)
     failed = site.launch(command=["id"], status=1)

@@ -60,7 +60,7 @@ def test_ctrl_c_ends_every_job_and_starts_no_other(kiln, small_base, own_name):
     with kiln.start("build", TORCHKILN_JOBS="2") as process:
         try:
             steps = (line for line in process.stderr if "The step `run: sleep" in line)
-            assert len([next(steps), next(steps)]) == 2
+            next(steps), next(steps)  # wait until both jobs are in their step
             clients = psutil.Process(process.pid).children()
             process.send_signal(signal.SIGINT)
             error = process.communicate(timeout=120)[1]
