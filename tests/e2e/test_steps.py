@@ -124,7 +124,7 @@ def test_a_failed_build_shows_step_line_and_log_and_stops_only_its_children(kiln
     error = kiln("build", status=1).err
     assert "images/bad/image.yaml:5: The step `run: seq 100 && exit 7` failed." in error
     assert "    99\n    100\n    (exit code: 7)" in error
-    assert "child:default: Left out, because bad:default failed." in error
+    assert "Skipping child:default, because bad:default failed." in error
     assert [s["image"] for s in kiln("status", "--json").json if s["build"] == "current"] == [
         "good"
     ]

@@ -51,7 +51,7 @@ def test_images_build_in_parallel_and_a_failure_stops_only_its_children(
     )
     assert f"    Building {bad}:default: images/{bad}/image.yaml:4: The step" in error
     assert "It broke" in error
-    assert f"{orphan}:default: Left out, because {bad}:default failed." in error
+    assert f"Skipping {orphan}:default, because {bad}:default failed." in error
 
 
 def test_ctrl_c_ends_every_job_and_starts_no_other(kiln, small_base, own_name):
