@@ -275,7 +275,7 @@ def test_two_builds_at_once_and_a_kill_corrupt_nothing(app, server, unique, modu
     write_wheel(server.folder / "simple/big", "big", "1.0", code=unique + "#" * 20_000_000)
     app.spec("base: cpu\nsteps: [pip: slow big]")
     for moment in ("big-1.0", "Building the metadata", "Building the wheel", "The `pip` step"):
-        with app.start("build") as doomed:
+        with app.start("build", "--verbose") as doomed:
             if moment.startswith("big"):
                 while (
                     not any(moment in request for request in server.requests)

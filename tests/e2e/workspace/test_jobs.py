@@ -41,7 +41,9 @@ def test_images_build_in_parallel_and_a_failure_stops_only_its_children(
     kiln.spec(spec(f"base: {small_base}", f"{meeting}; echo 'It broke'; false"), bad)
     kiln.spec(spec(f"parent: {good}", "ls /a"), child)
     kiln.spec(spec(f"parent: {bad}", "true"), orphan)
-    error = kiln("lock", "--jobs", "4", "build", status=1, TORCHKILN_BUILD_NETWORK="host").err
+    error = kiln(
+        "lock", "--jobs", "4", "build", "--verbose", status=1, TORCHKILN_BUILD_NETWORK="host"
+    ).err
     built = [
         name for name in (good, bad, child, orphan) if engine.config(f"torchkiln/{name}:default")
     ]
@@ -57,7 +59,7 @@ def test_images_build_in_parallel_and_a_failure_stops_only_its_children(
 def test_ctrl_c_ends_every_job_and_starts_no_other(kiln, small_base, own_name):
     for image in "abc":
         kiln.spec(spec(f"base: {small_base}", f"sleep 600 # {own_name} {image}"), own_name + image)
-    with kiln.start("build", TORCHKILN_JOBS="2") as process:
+    with kiln.start("build", "--verbose", TORCHKILN_JOBS="2") as process:
         try:
             steps = (line for line in process.stderr if "The step `run: sleep" in line)
             next(steps), next(steps)  # wait until both jobs are in their step
