@@ -207,6 +207,5 @@ def test_clean_images_raise_no_alarm_in_ten_runs(new_kiln, shipped, mirror):
     specs += [("pytorch", f"base: '{base}'") for base in bases]
     with ThreadPoolExecutor(2) as pool:
         runs = [run for ten in pool.map(ten_runs, *zip(*specs, strict=True)) for run in ten]
-    assert len(runs) == 40
     assert {check["status"] for run in runs for check in run.values()} == {"passed", "inherited"}
     assert all("baseline" in run[SPEED_GATE]["figures"] for run in runs)

@@ -9,6 +9,7 @@ from ruamel.yaml import YAML
 from tests.support.workspace import REPOSITORY
 from torchkiln.errors import BadInput
 from torchkiln.spec.settings import load_settings
+from torchkiln.spec.steps.step import Step
 from torchkiln.spec.workspace import Workspace
 
 SPEC = """\
@@ -215,3 +216,10 @@ def test_the_schema_is_current_and_agrees_with_the_parser(kiln):
     for text in ("base: cpu\nstep: []", STEPS + "pipp: [x]", "base: cpu\ncertify: GPU"):
         with pytest.raises(jsonschema.ValidationError):
             jsonschema.validate(load(text), schema)
+
+
+def test_a_kind_of_step_that_brings_files_must_say_what_they_depend_on():
+    with pytest.raises(TypeError, match="needs `inputs`"):
+
+        class Forgetful(Step):
+            def write_files(self, folder, fetch): ...

@@ -14,8 +14,9 @@ class Launcher(ABC):
     name: ClassVar[str]
     """What --on calls it, and its key in torchkiln.yaml."""
     settings_model: ClassVar[type[SiteSettings]] = SiteSettings
+    """It has `env` and `mounts`, which `settings.additions(root).to(job)` gives to a job."""
     is_cluster: ClassVar[bool] = True
-    """A cluster has a queue, and pulls its images from a registry."""
+    """A cluster has a queue, and pulls its images from a registry. Otherwise jobs use the engine."""
 
     @classmethod
     @abstractmethod

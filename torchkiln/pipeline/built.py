@@ -2,7 +2,7 @@
 
 from torchkiln.build.inputs import image_tag, inputs_hash
 from torchkiln.certify.built import BuiltImage
-from torchkiln.errors import Failed
+from torchkiln.errors import Failed, Refused
 from torchkiln.pipeline.services import Services
 from torchkiln.pipeline.stored_locks import locked_plan
 from torchkiln.spec.variant import Variant
@@ -20,9 +20,11 @@ def find_built(services: Services, variant: Variant) -> BuiltImage | None:
 def require_built(services: Services, variant: Variant, since: str) -> BuiltImage:
     if built := find_built(services, variant):
         return built
-    state = f"has changed since its {since}" if was_built(variant) else "is not built"
     hint = " Give every run the same --build-arg." if variant.args else ""
-    raise Failed(f"{variant} {state}.", f"Run `invoke build test --image {variant}`.{hint}")
+    fix = f"Run `invoke build test --image {variant}`.{hint}"
+    if was_built(variant):
+        raise Refused("image-changed", f"{variant} has changed since its {since}.", fix)
+    raise Failed(f"{variant} is not built.", fix)
 
 
 def was_built(variant: Variant) -> bool:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from torchkiln.errors import BadInput, Failed
+from torchkiln.errors import BadInput, Failed, Refused
 from torchkiln.publish.aliases import point
 from torchkiln.publish.history import PastRelease, releases
 from torchkiln.publish.signing import PublicKey
@@ -45,7 +45,8 @@ def roll_back(
             detail="\n".join(each.problem.cause for each in passed if each.problem),
         )
     if release.revoked:
-        raise Failed(f"{release.reference} was {release.revoked}", "Choose another release.")
+        cause = f"{release.reference} was {release.revoked}"
+        raise Refused("revoked", cause, "Choose another release.")
     if not release.verified:
         raise release.problem or Failed(f"{release.reference} is not valid.")
 

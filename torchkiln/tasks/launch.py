@@ -23,7 +23,7 @@ _MAX_DAYS = 365
 
 @kiln_task(
     ref=REF,
-    on="docker (the default), slurm or kubernetes.",
+    on="The launcher: docker (the default), or a cluster such as slurm or kubernetes.",
     nodes="How many nodes. The command runs once on each, with torchrun's PET_* variables set.",
     gpus_per_node="For a CUDA image the default is all that Docker has, or 1 on a cluster.",
     level=LEVEL,

@@ -27,6 +27,11 @@ class Step(Strict):
     except_: Words = Field([], alias="except")
     """The variants that leave this step out."""
 
+    @classmethod
+    def __pydantic_init_subclass__(cls, **options: object) -> None:
+        if cls.write_files is not Step.write_files and cls.inputs is Step.inputs:
+            raise TypeError(f"{cls.__name__} needs `inputs`, or changed files would not rebuild.")
+
     @property
     def where(self) -> Location:
         return self._where
@@ -46,7 +51,7 @@ class Step(Strict):
         return f"The `{self.kind}` step"
 
     def write_files(self, folder: Path, fetch: Fetch) -> None:
-        """Put what its template reads into its own folder of the build context."""
+        """Make `folder`, in the build context, with what its template reads from there."""
 
     def inputs(self) -> object:
         """What decides its result besides its lines in the Dockerfile, as data for JSON."""
