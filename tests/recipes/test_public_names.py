@@ -1,0 +1,225 @@
+"""What users' recipes, scripts and run folders rely on. Add to these lists, and never remove."""
+
+import ast
+import importlib
+import inspect
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from operator import attrgetter
+from pathlib import Path
+
+import pytest
+import torch
+
+import recipes
+
+ROOT = Path(__file__).parents[2]
+PINNED = "c960c9c"
+"""People have copied this commit's built-in recipes, and started runs with its trainer."""
+
+# By module: each name, and after a dot each method or property, that those recipes use.
+NAMES = {
+    "": """recipe NotRun Failed Tolerance
+        Trial.sized Trial.record Trial.record_series Trial.require Trial.within""",
+    ".models.base": "Workload Score.loss Model.blocks",
+    ".models.bert": "BASE SMALL TOPICS",
+    ".models.transformer": """WORDS Language.batch Transformer.flops_per_token
+        SMALL LARGE.width LARGE.layers LARGE.length LARGE.rows_per_rank""",
+    ".models.wide": "Wide.batch SMALL LARGE.hidden",
+    ".network": "rdma_ports",
+    ".ranks.renamed": "all_gather reduce_scatter",
+    ".ranks.world": """World.rank World.size World.nodes World.on_gpu World.device_name World.alone
+        World.sum World.gather World.barrier World.synchronize""",
+    ".suite.fabric": """read objection Transport.fabrics Transport.networks Transport.channels
+        Transport.direct_channels Transport.nvlink""",
+    ".suite.measure": "MIB curve_error peak_memory reset_peak_memory seconds_per_call tensor_error",
+    ".suite.operators": "Operators.names Operators.product_types",
+    ".suite.oracle": "check_against_float64",
+    ".suite.parity": """STEPS check_learning check_parity compare reference train trainer_for
+        Run.losses Run.seconds_per_step""",
+    ".suite.peaks": "share_of_peak",
+    ".suite.tolerances": """CONVOLUTION OPERATION OVERLAP.limit PROGRESS.limit RESUMED TRAINING
+        TENSOR_CORE_SPEED_UP.limit WHOLE_TENSORS.limit""",
+    ".training.checkpoint": "save load",
+    ".training.precision": """PRECISIONS allow_tf32 fastest_mixed
+        Precision.dtype Precision.obstacle Precision.forward""",
+    ".training.strategies.expert": "SpreadExperts",
+    ".training.strategies.sharded": "fsdp2_obstacle replicas",
+    ".training.trainer": "Trainer.step",
+}
+# The leading parameters, in order. Callers pass them by position or by keyword.
+PARAMETERS = {
+    ":recipe": "ranks gpus capability libraries seconds nodes one_node",
+    ":Tolerance": "limit reason",
+    ":Trial": "world folder fabric figures series",
+    ":Trial.sized": "self cpu gpu",
+    ":Trial.record": "self name value",
+    ":Trial.record_series": "self name values",
+    ":Trial.require": "self holds otherwise",
+    ":Trial.within": "self what error tolerance advice",
+    ".models.transformer:Language": """vocabulary width layers heads length rows_per_rank
+        learning_rate experts dropout""",
+    ".suite.measure:seconds_per_call": "world work calls",
+    ".suite.oracle:check_against_float64": "trial what operation reference inputs tolerance advice",
+    ".suite.parity:check_learning": "trial trainer workload answers most_steps",
+    ".suite.parity:check_parity": """trial workload strategy parameter_shards optimizer_shards
+        divided slack""",
+    ".suite.parity:compare": "trial run expected precision label",
+    ".suite.parity:train": "trainer workload ranks steps",
+    ".suite.parity:trainer_for": "workload world strategy precision accumulation",
+}
+FLAGS = {
+    "list": "json",
+    "run": "device ranks fabric",
+    "certify": "out only device nonce fabric",
+    "doctor": "explain json seconds",
+    "train": """out from-record task model revision from-scratch tokenizer data eval-data
+        text-column label-column encoding sequence-length batch-size accumulation epochs steps
+        learning-rate schedule warmup weight-decay clip seed device ranks strategy precision
+        activation-checkpointing whole-logits eval-every checkpoint-every profile""",
+}
+RECIPES = """amp apex attention-cudnn attention-efficient attention-flash attention-math bert bf16
+    causal-lm checkpoint compile cudnn data-loading data-parallel ddp deepspeed1 deepspeed2
+    deepspeed3 determinism expert-parallel fairscale fp16 fp8 fsdp fsdp-tensor-parallel fsdp1 fsdp2
+    host-transfer hybrid matmul nccl paged-cache peer-transfer pipeline-parallel sparsity speed
+    streams tensor-parallel tf32 transport zero"""
+
+
+def lookup(module, name):
+    return attrgetter(name)(importlib.import_module(f"recipes{module}"))
+
+
+@pytest.mark.parametrize("module", NAMES)
+def test_names_exist(module):
+    for name in NAMES[module].split():
+        lookup(module, name)
+
+
+@pytest.mark.parametrize("location", PARAMETERS)
+def test_parameters_keep_their_names_and_order(location):
+    expected = PARAMETERS[location].split()
+
+    actual = list(inspect.signature(lookup(*location.split(":"))).parameters)
+
+    assert actual[: len(expected)] == expected
+
+
+def test_a_trial_and_a_trainer_work_as_recipes_use_them(tmp_path):
+    world = lookup(".ranks.world", "World")(torch.device("cpu"))
+    workload = replace(lookup(".models.transformer", "SMALL"), width=32, layers=1)
+    trial = recipes.Trial(world, tmp_path)
+    trainer = lookup(".suite.parity", "trainer_for")(workload, world)
+
+    step = trainer.step(workload.batch(0, 1))
+    trial.record_series("First step", [step.loss, step.gradient_norm, step.seconds])
+    with pytest.raises(recipes.Failed, match=r"sum is off by 2, and 1 is allowed\. Fix it\."):
+        trial.within("sum", 2.0, recipes.Tolerance(1, "a reason"), "Fix it.")
+
+    assert (trial.figures, list(trial.series)) == ({"sum_error": 2.0}, ["first_step"])
+    assert trainer.model.blocks()[0].attention.query.in_features == 32
+    assert (trainer.precision.name, trainer.precision.obstacle(world.device)) == ("fp32", None)
+    assert trainer.strategy.adamw_options()["lr"] == workload.learning_rate
+    assert {"module", "optimizer", "scaler"} <= set(vars(trainer.strategy))
+
+
+@pytest.mark.parametrize("command", FLAGS)
+def test_commands_keep_their_flags(cli, command):
+    offered = re.findall(r"^  --([a-z-]+)", cli(command, "--help").stdout, re.MULTILINE)
+
+    assert set(FLAGS[command].split()) <= set(offered)
+
+
+def test_recipes_keep_their_names(cli):
+    listed = json.loads(cli("list", "--json").stdout)
+
+    assert set(RECIPES.split()) <= {recipe["name"] for recipe in listed}
+
+
+@pytest.fixture(scope="module")
+def pinned(tmp_path_factory):
+    """The folder `recipes` as the pinned commit has it."""
+    archive = subprocess.run(["git", "archive", PINNED, "recipes"], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"this checkout lacks commit {PINNED}: run `git fetch --unshallow`")
+    folder = tmp_path_factory.mktemp("pinned")
+    subprocess.run(["tar", "x"], cwd=folder, input=archive.stdout, check=True)
+    return folder / "recipes"
+
+
+def test_copied_recipes_import_and_their_calls_fit(pinned):
+    """This covers the GPU recipes too, which cannot run here."""
+    checked = set()
+    for path in sorted((pinned / "builtin").glob("[!_]*.py")):
+        tree = ast.parse(path.read_text())
+        scope = {"__name__": __name__, "__package__": "recipes.builtin"}
+        # Also the imports that are inside functions.
+        imports = [one for one in ast.walk(tree) if isinstance(one, ast.ImportFrom) and one.level]
+        exec(compile(ast.Module(imports, []), path, "exec"), scope)
+        imported = set(scope)
+        for node in ast.walk(tree):
+            used = node.func if isinstance(node, ast.Call) else node
+            if not isinstance(used, ast.Name | ast.Attribute):
+                continue
+            first, _, attributes = ast.unparse(used).partition(".")
+            if first not in imported or not re.fullmatch(r"[\w.]*", attributes):
+                continue
+            target = attrgetter(attributes)(scope[first]) if attributes else scope[first]
+            if isinstance(node, ast.Call) and inspect.isfunction(target):
+                signature = inspect.signature(target)
+                starred = any(isinstance(argument, ast.Starred) for argument in node.args)
+                bind = signature.bind_partial if starred else signature.bind
+                bind(*node.args, **{keyword.arg: keyword for keyword in node.keywords})
+                checked.add(ast.unparse(used))
+
+    assert {"check_parity", "fabric.objection", "checkpoints.save"} <= checked
+
+
+def run_package(package, *arguments):
+    return subprocess.run(
+        [sys.executable, "-m", package.name, *map(str, arguments)],
+        cwd=package.parent,
+        env=os.environ | {"PYTHONPATH": str(package.parent)},
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+
+
+@pytest.mark.full
+def test_copied_recipes_pass_on_todays_package(pinned, tmp_path):
+    package = shutil.copytree(ROOT / "recipes", tmp_path / "kiln_recipes")
+    shutil.rmtree(package / "builtin")
+    shutil.copytree(pinned / "builtin", package / "builtin")
+
+    done = run_package(package, "certify", "--out", tmp_path)
+
+    assert done.returncode == 0, done.stdout + done.stderr
+    checks = json.loads((tmp_path / "recipes.json").read_text())["checks"]
+    passed = {check["name"] for check in checks if check["status"] == "passed"}
+    assert {"amp", "bert", "checkpoint", "expert-parallel", "fsdp", "nccl", "speed"} <= passed
+
+
+@pytest.mark.full
+def test_a_run_of_the_pinned_commit_resumes_to_the_same_losses(
+    cli, pinned, tiny, reviews, tmp_path
+):
+    old, new = tmp_path / "old", tmp_path / "new"
+    command = ["train", "--model", tiny / "gpt2.json", "--data", reviews, "--device=cpu"]
+    command += ["--strategy=fsdp", "--steps=6", "--checkpoint-every=3", "--learning-rate=3e-3"]
+    first = run_package(pinned, *command, "--out", old)
+    assert first.returncode == 0, first.stderr
+    shutil.copytree(old, new)
+    shutil.rmtree(new / "checkpoints" / "step-000000006")
+    tokenised = (new / ".tokens/train/tokens").stat().st_mtime_ns
+
+    second = cli(*command, "--out", new)
+
+    assert second.returncode == 0, second.stderr
+    assert "resuming after step 3 of 6" in second.stderr
+    assert cli.metric(new) == cli.metric(old)
+    assert (new / ".tokens/train/tokens").stat().st_mtime_ns == tokenised
