@@ -2,7 +2,7 @@ from .leaving import exit_with
 
 
 def main() -> int:
-    from . import cli  # Its imports register exit handlers, which must come after ours.
+    from .cli import main as cli  # Its imports register exit handlers, which must come after ours.
 
     return cli.main()
 

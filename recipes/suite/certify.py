@@ -1,13 +1,12 @@
 """Runs a selection of recipes from start to finish, on one node or on each of several."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 from itertools import groupby
 
 from .. import machine
-from ..doctor.causes import explain
 from ..errors import BadInput, Failed
 from ..ranks import launch
 from ..ranks.crew import Crew
@@ -30,7 +29,8 @@ class Selection:
     fabric: str | None = None
 
 
-def certify(selection: Selection, crew: Crew) -> Results:
+def run_recipes(selection: Selection, crew: Crew, show: Callable[[Check], None]) -> Results:
+    """Calls `show` for each check as it finishes on node 0, and for a node failure on any node."""
     recipes, device, nodes = catalog.select(selection.names), selection.device, crew.nodes
     if selection.ranks is not None:
         launch.check_count(nodes.share(selection.ranks))
@@ -57,10 +57,10 @@ def certify(selection: Selection, crew: Crew) -> Results:
         for check in _carry_out(placements, broken, crew, selection.fabric):
             checks.append(check)
             if crew.leads:
-                _show(check)
+                show(check)
     except NodeTrouble as trouble:
         checks += _unfinished(placements, checks, trouble, crew)
-        _show(checks[-1])
+        show(checks[-1])
     return Results(
         partial=bool(selection.names or device),
         started=started.strftime("%Y-%m-%dT%H:%M:%SZ"),
@@ -126,9 +126,3 @@ def _check(placement: Placement, verdict: Verdict, seconds: float = 0.0) -> Chec
         seconds=round(seconds, 2),
         **vars(verdict),
     )
-
-
-def _show(check: Check) -> None:
-    print(check, flush=True)
-    if check.status == "failed" and (known := explain(check.message)):
-        print(f"  cause: {known.cause}\n  fix:   {known.fix}", flush=True)

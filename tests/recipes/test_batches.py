@@ -6,12 +6,12 @@ import pytest
 import torch
 import transformers
 
+from recipes.cli.train.config import Config
+from recipes.cli.train.data import tokenise
+from recipes.cli.train.data.batches import Batches
+from recipes.cli.train.data.prepare import describe, prepare
+from recipes.cli.train.data.shuffle import shuffled
 from recipes.models.base import IGNORED
-from recipes.train.config import Config
-from recipes.train.data import tokenise
-from recipes.train.data.batches import Batches
-from recipes.train.data.prepare import describe, prepare
-from recipes.train.data.shuffle import shuffled
 
 
 @pytest.fixture

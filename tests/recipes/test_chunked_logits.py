@@ -5,12 +5,12 @@ import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from recipes.cli.train.config import Config
+from recipes.cli.train.source import Source
 from recipes.models import chunk_kernels, chunked_loss
 from recipes.models.base import IGNORED
 from recipes.models.huggingface import HuggingFace
 from recipes.models.output_layer import Inseparable, find_output_layer
-from recipes.train.config import Config
-from recipes.train.source import Source
 from recipes.training.kernels import sum_of_squares
 
 WORDS, LENGTH = 211, 12

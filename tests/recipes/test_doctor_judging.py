@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from recipes.doctor.command import judge
 from recipes.doctor.facts import Card, Driver, Facts, Folder, Library, Shadow, Torch
+from recipes.doctor.judge import judge
 from recipes.doctor.judge_gpu import fit, kernels_for
 from recipes.doctor.judge_network import matching
 from recipes.network import RdmaPort, rdma_ports

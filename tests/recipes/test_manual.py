@@ -4,9 +4,9 @@ import re
 from dataclasses import fields
 from pathlib import Path
 
-from recipes.doctor.command import SUBJECTS
+from recipes.cli.train import config
+from recipes.doctor.judge import SUBJECTS
 from recipes.suite import catalog
-from recipes.train import config
 from recipes.training.precision import PRECISIONS
 from recipes.training.strategies import STRATEGIES
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 import transformers
 
+from recipes.cli.train.config import Config
+from recipes.cli.train.source import Source
 from recipes.models.huggingface import HuggingFace
-from recipes.train.config import Config
-from recipes.train.source import Source
 
 SIZE = {"vocab_size": 32, "hidden_size": 32, "num_hidden_layers": 2, "intermediate_size": 64}
 SIZE |= {"num_attention_heads": 2, "num_key_value_heads": 2}

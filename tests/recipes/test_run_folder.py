@@ -6,12 +6,12 @@ import re
 import pytest
 import torch
 
+from recipes.cli.train import folder
+from recipes.cli.train.metrics import Metrics
 from recipes.errors import BadInput
 from recipes.models.wide import SMALL
 from recipes.ranks.world import World
 from recipes.suite.parity import train, trainer_for
-from recipes.train import folder
-from recipes.train.metrics import Metrics
 from recipes.training import checkpoint
 
 WORLD = World(torch.device("cpu"))

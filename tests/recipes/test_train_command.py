@@ -12,10 +12,10 @@ import psutil
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from recipes.cli.train.command import place
+from recipes.cli.train.config import Config
 from recipes.errors import BadInput
 from recipes.ranks.cluster import rank_variables
-from recipes.train.command import place
-from recipes.train.config import Config
 
 STEPS = 60
 TORCHRUN = (

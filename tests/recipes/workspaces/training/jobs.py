@@ -7,11 +7,12 @@ from pathlib import Path
 from unittest.mock import patch
 
 from kiln_recipes import recipe
+from kiln_recipes.cli.train.command import place
+from kiln_recipes.cli.train.config import from_values
+from kiln_recipes.cli.train.job import Job
+from kiln_recipes.cli.train.request import Request
 from kiln_recipes.errors import BadInput, Failed, NotRun
 from kiln_recipes.models.chunk_kernels import Kernels
-from kiln_recipes.train.command import Request, place
-from kiln_recipes.train.config import from_values
-from kiln_recipes.train.job import Job
 from kiln_recipes.training.trainer import Trainer
 
 

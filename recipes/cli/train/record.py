@@ -7,9 +7,9 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
-from ..errors import BadInput
-from ..files import write_atomically
-from ..machine import Machine
+from ...errors import BadInput
+from ...files import write_atomically
+from ...machine import Machine
 from .config import Config, fixed_options, flag
 
 FORMAT = {"format": "torchkiln.run", "version": 1}

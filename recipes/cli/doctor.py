@@ -6,34 +6,16 @@ import json
 import os
 import re
 import sys
-from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
+from ..doctor.causes import Explanation
+from ..doctor.finding import Finding
+from ..doctor.gather import gather
+from ..doctor.judge import judge
+from ..doctor.logs import explain_log
 from ..errors import BadInput
-from . import judge_container, judge_gpu, judge_network, judge_python
-from .causes import Explanation
-from .facts import Facts
-from .finding import Finding
-from .gather import gather
-from .logs import explain_log
 
-SUBJECTS: dict[str, Callable[[Facts], Finding]] = {
-    "torch": judge_python.torch,
-    "shadowed-packages": judge_python.shadowed_packages,
-    "compiler": judge_python.compiler,
-    "driver": judge_gpu.driver,
-    "kernels": judge_gpu.kernels,
-    "user": judge_container.user,
-    "shared-memory": judge_container.shared_memory,
-    "memlock": judge_container.memlock,
-    "scratch": judge_container.scratch,
-    "caches": judge_container.caches,
-    "host-name": judge_network.host_name,
-    "interfaces": judge_network.interfaces,
-    "infiniband": judge_network.infiniband,
-    "nccl-plugin": judge_network.nccl_plugin,
-}
 MOST_CAUSES = 4
 
 
@@ -65,10 +47,6 @@ def doctor(arguments: argparse.Namespace) -> int:
     else:
         _show_findings(findings)
     return 0 if healthy else 1
-
-
-def judge(facts: Facts) -> dict[str, Finding]:
-    return {name: subject(facts) for name, subject in SUBJECTS.items()}
 
 
 def _show_findings(findings: dict[str, Finding]) -> None:

@@ -8,11 +8,11 @@ from multiprocessing.connection import Connection
 import torch
 import torch.distributed as dist
 
-from ..errors import BadInput, Failed, NotRun
-from ..ranks.world import join
+from ...errors import BadInput, Failed, NotRun
+from ...ranks.world import join
 from . import folder
-from .command import Request
 from .job import Job
+from .request import Request
 
 # Long enough for the slowest rank to download a model or write a checkpoint.
 TIMEOUT = timedelta(minutes=30)

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from itertools import islice
 
-from ...errors import BadInput
+from ....errors import BadInput
 from .rows import Row
 
 MOST_LABELS = 1_000_000

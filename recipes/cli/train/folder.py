@@ -6,8 +6,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from ..errors import BadInput
-from ..ranks.world import World
+from ...errors import BadInput
+from ...ranks.world import World
 from . import metrics, record
 
 CHECKPOINTS, EXPORT, TOKENS = "checkpoints", "export", ".tokens"

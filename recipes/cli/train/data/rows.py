@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ...errors import BadInput
+from ....errors import BadInput
 from ..config import Config
 from .formats import READERS
 from .lines import NOT_TEXT

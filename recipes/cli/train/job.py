@@ -9,23 +9,23 @@ from dataclasses import replace
 import torch
 import transformers
 
-from .. import machine
-from ..errors import BadInput, Failed, NotRun
-from ..models.base import count_targets
-from ..ranks.world import World
-from ..training import checkpoint
-from ..training.fp8 import ALIGNMENT
-from ..training.optimization import Optimization
-from ..training.precision import fastest_mixed
-from ..training.trainer import Trainer
+from ... import machine
+from ...errors import BadInput, Failed, NotRun
+from ...models.base import count_targets
+from ...ranks.world import World
+from ...training import checkpoint
+from ...training.fp8 import ALIGNMENT
+from ...training.optimization import Optimization
+from ...training.precision import fastest_mixed
+from ...training.trainer import Trainer
 from . import folder, record
-from .command import STOP_SIGNALS, Request
 from .data.batches import Batches
 from .data.labels import in_class_order
 from .data.prepare import describe, prepare
 from .data.store import Store
 from .metrics import Metrics
 from .profiling import Profiler
+from .request import STOP_SIGNALS, Request
 from .source import Source
 
 # fp16 skips a step that overflows and halves its scale. After this many, no scale will do.

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...files import publish_folder
+from ....files import publish_folder
 
 FORMAT = {"format": "torchkiln.tokens", "version": 1}
 ENTRY = struct.Struct("<qii")  # Where an example's tokens start, their size in bytes, its label.

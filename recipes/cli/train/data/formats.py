@@ -9,8 +9,8 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from ...errors import BadInput
-from ...machine import installed
+from ....errors import BadInput
+from ....machine import installed
 from .lines import LONGEST_LINE, read_lines
 
 Records = Iterator[tuple[int, list[object]]]

@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from ...errors import BadInput
+from ....errors import BadInput
 
 LONGEST_LINE = 2**24
 # UTF-32's mark begins with UTF-16's, so it comes first.

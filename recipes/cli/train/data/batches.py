@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from ...models.base import IGNORED, Batch, seeded
-from ...training.fp8 import ALIGNMENT
+from ....models.base import IGNORED, Batch, seeded
+from ....training.fp8 import ALIGNMENT
 from ..config import Config
 from .shuffle import shuffled
 from .store import Example, Store

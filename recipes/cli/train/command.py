@@ -7,37 +7,27 @@ import signal
 import sys
 import tempfile
 import time
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from multiprocessing.connection import wait
 from pathlib import Path
-from typing import Any
 
-from .. import machine
-from ..errors import EXPECTED, BadInput, Failed
-from ..files import make_folder
-from ..ranks import cluster, launch
-from ..ranks.crew import POLL_SECONDS, Crew, together
-from ..ranks.nodes import Nodes
-from ..training.strategies import STRATEGIES
+from ... import machine
+from ...errors import EXPECTED, BadInput, Failed
+from ...files import make_folder
+from ...ranks import cluster, launch
+from ...ranks.crew import POLL_SECONDS, Crew, together
+from ...ranks.nodes import Nodes
+from ...training.strategies import STRATEGIES
 from . import record
 from .config import Config, from_values
 from .data.rows import read_rows
+from .request import STOP_SIGNALS, Request
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 # Giving the one option makes a record's value of the other meaningless.
 SUPERSEDES = {"epochs": "steps", "model": "revision", "device": "ranks"}
 UNDER_NSYS = "KILN_UNDER_NSYS"
 GRACE_SECONDS = 1.0
 EXIT_SECONDS = 60
-
-
-@dataclass(frozen=True)
-class Request:
-    config: Config
-    out: Path
-    profile: str | None
-    repeats: dict[str, Any] | None
-    """The record of a run whose data this one must have."""
 
 
 def train(arguments: argparse.Namespace) -> int:

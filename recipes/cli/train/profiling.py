@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from ..ranks.world import World
+from ...ranks.world import World
 
 SKIPPED, TRACED = 2, 3
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from tqdm import tqdm
 
-from ..machine import installed
-from ..suite.results import finite
+from ...machine import installed
+from ...suite.results import finite
 
 NAME = "metrics.jsonl"
 VERSION = 1

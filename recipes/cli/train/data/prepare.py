@@ -7,7 +7,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from ...errors import BadInput
+from ....errors import BadInput
 from ..config import Config, fixed_options
 from . import store
 from .labels import Labels

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 import transformers
 
-from ..errors import BadInput
-from ..files import publish_folder
-from ..models.huggingface import HuggingFace
-from ..models.output_layer import Inseparable, find_output_layer
-from ..ranks.world import World
-from ..training import storage
+from ...errors import BadInput
+from ...files import publish_folder
+from ...models.huggingface import HuggingFace
+from ...models.output_layer import Inseparable, find_output_layer
+from ...ranks.world import World
+from ...training import storage
 from .config import Config
 
 HEADS = {

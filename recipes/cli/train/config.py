@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from ..errors import BadInput
-from ..training.optimization import SCHEDULES
-from ..training.strategies import STRATEGIES
+from ...errors import BadInput
+from ...training.optimization import SCHEDULES
+from ...training.strategies import STRATEGIES
 
 TASKS = ("causal-lm", "masked-lm", "classification")
 PRECISIONS = ("fp32", "tf32", "bf16", "fp16", "fp8")

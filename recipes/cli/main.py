@@ -1,0 +1,57 @@
+"""The `recipes` command. Nothing here imports torch, so that it answers at once."""
+
+import argparse
+import io
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from ..errors import EXPECTED, report
+from . import certify, doctor, listing
+from .train import command as train
+from .train import config
+
+# Each subcommand's help text, the function that adds its options, and the one that runs it.
+COMMANDS = {
+    "list": ("show every recipe and what it needs", listing.add_options, listing.list_recipes),
+    "run": ("run one recipe and show its metrics", certify.add_run_options, certify.run),
+    "train": ("train a transformers model on your data", config.add_options, train.train),
+    "certify": (
+        "run every recipe and write the results",
+        certify.add_certify_options,
+        certify.certify,
+    ),
+    "doctor": ("find what is wrong with this image or launch", doctor.add_options, doctor.doctor),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    arguments = _parser().parse_args(argv)
+    # Leaving through an exception runs the clean-up that stops the ranks.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        status: int = arguments.command(arguments)
+        sys.stdout.flush()
+    except EXPECTED as error:
+        return report(error)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    return status
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="recipes", description="Prove that this PyTorch trains correctly, and train with it."
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, (summary, add_options, command) in COMMANDS.items():
+        subparser = commands.add_parser(name, help=summary)
+        add_options(subparser)
+        subparser.set_defaults(command=command)
+    return parser

@@ -1,0 +1,19 @@
+"""What the `train` command sends to its ranks: the job to run, and the signals that stop it."""
+
+import signal
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .config import Config
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
+
+@dataclass(frozen=True)
+class Request:
+    config: Config
+    out: Path
+    profile: str | None
+    repeats: dict[str, Any] | None
+    """The record of a run whose data this one must have."""

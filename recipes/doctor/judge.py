@@ -1,0 +1,28 @@
+"""Every finding's name, with the function that decides it from the facts."""
+
+from collections.abc import Callable
+
+from . import judge_container, judge_gpu, judge_network, judge_python
+from .facts import Facts
+from .finding import Finding
+
+SUBJECTS: dict[str, Callable[[Facts], Finding]] = {
+    "torch": judge_python.torch,
+    "shadowed-packages": judge_python.shadowed_packages,
+    "compiler": judge_python.compiler,
+    "driver": judge_gpu.driver,
+    "kernels": judge_gpu.kernels,
+    "user": judge_container.user,
+    "shared-memory": judge_container.shared_memory,
+    "memlock": judge_container.memlock,
+    "scratch": judge_container.scratch,
+    "caches": judge_container.caches,
+    "host-name": judge_network.host_name,
+    "interfaces": judge_network.interfaces,
+    "infiniband": judge_network.infiniband,
+    "nccl-plugin": judge_network.nccl_plugin,
+}
+
+
+def judge(facts: Facts) -> dict[str, Finding]:
+    return {name: subject(facts) for name, subject in SUBJECTS.items()}
