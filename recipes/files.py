@@ -17,23 +17,23 @@ def make_folder(path: Path) -> None:
 
 
 def write_atomically(path: Path, text: str) -> None:
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    with draft.open("w", encoding="utf-8") as file:
+    temporary = path.with_name(f".{path.name}.{os.getpid()}")
+    with temporary.open("w", encoding="utf-8") as file:
         file.write(text)
         file.flush()
         os.fsync(file.fileno())
-    draft.replace(path)
+    temporary.replace(path)
 
 
-def publish_folder(draft: Path, folder: Path) -> None:
+def publish_folder(temporary: Path, folder: Path) -> None:
     """Gives a finished draft its name. An older folder of that name goes only afterwards."""
-    for path in (*draft.rglob("*"), draft):
+    for path in (*temporary.rglob("*"), temporary):
         _sync(path)
     former = folder.with_name(f".{folder.name}.former")
     shutil.rmtree(former, ignore_errors=True)
     if folder.exists():
         folder.rename(former)
-    draft.rename(folder)
+    temporary.rename(folder)
     _sync(folder.parent)
     shutil.rmtree(former, ignore_errors=True)
 

@@ -94,8 +94,8 @@ def ask_torch() -> Machine:
         with suppress(Exception):
             versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    cards = map(torch.cuda.get_device_properties, range(count))
-    gpus = (Gpu(card.name, f"{card.major}.{card.minor}", card.total_memory >> 20) for card in cards)
+    devices = map(torch.cuda.get_device_properties, range(count))
+    gpus = (Gpu(one.name, f"{one.major}.{one.minor}", one.total_memory >> 20) for one in devices)
     return Machine(tuple(gpus), versions)
 
 

@@ -16,11 +16,11 @@ from ..training.trainer import Trainer
 def amp(trial: Trial) -> str:
     """bf16 and fp16 track fp32, products really run in them, and an overflow is survived."""
     world, workload = trial.world, trial.sized(cpu=wide.SMALL, gpu=wide.LARGE)
-    findings, obstacles = [], []
+    findings, skip_reasons = [], []
     for name in ("bf16", "fp16"):
-        if obstacle := PRECISIONS[name].obstacle(world.device):
-            trial.record(f"{name} not run", obstacle)
-            obstacles.append(obstacle)
+        if skip_reason := PRECISIONS[name].skip_reason(world.device):
+            trial.record(f"{name} not run", skip_reason)
+            skip_reasons.append(skip_reason)
             continue
         trainer = trainer_for(workload, world, "ddp", name)
         run = train(trainer, workload, world.size)
@@ -29,8 +29,8 @@ def amp(trial: Trial) -> str:
         if name == "fp16":
             findings.append(_check_overflow(trial, trainer, workload))
     if not findings:
-        raise NotRun("; ".join(obstacles))
-    return "; ".join(findings + obstacles)
+        raise NotRun("; ".join(skip_reasons))
+    return "; ".join(findings + skip_reasons)
 
 
 def _check_products(trial: Trial, trainer: Trainer, workload: wide.Wide) -> None:

@@ -17,16 +17,19 @@ def apex(trial: Trial) -> str:
     from apex.optimizers import FusedAdam
 
     world, workload = trial.world.alone(), trial.sized(cpu=SMALL, gpu=LARGE)
-    width = workload.hidden
-    norm = FusedLayerNorm(width).to(world.device)
+    hidden_size = workload.hidden
+    norm = FusedLayerNorm(hidden_size).to(world.device)
     error = check_against_float64(
         trial,
         "layer norm",
         lambda x, weight, bias: torch.func.functional_call(
             norm, {"weight": weight, "bias": bias}, x
         ),
-        lambda x, weight, bias: F.layer_norm(x, (width,), weight, bias),
-        [torch.randn(shape, device=world.device) for shape in ((256, width), (width,), (width,))],
+        lambda x, weight, bias: F.layer_norm(x, (hidden_size,), weight, bias),
+        [
+            torch.randn(shape, device=world.device)
+            for shape in ((256, hidden_size), (hidden_size,), (hidden_size,))
+        ],
         tolerances.OPERATION["fp32"],
         "Build apex for this torch.",
     )

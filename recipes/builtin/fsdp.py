@@ -6,13 +6,13 @@ from ..models.base import Workload
 from ..models.transformer import LARGE, SMALL
 from ..suite import tolerances
 from ..suite.parity import check_parity, reference
-from ..training.strategies.sharded import fsdp2_obstacle, replicas
+from ..training.strategies.sharded import fsdp2_skip_reason, replicas
 
 
 @recipe()
 def fsdp(trial: Trial) -> str:
     """A large-vocabulary network under the newest FSDP matches one process, at 1/N the state."""
-    trial.record("implementation", "FSDP1" if fsdp2_obstacle(trial.world) else "FSDP2")
+    trial.record("implementation", "FSDP1" if fsdp2_skip_reason(trial.world) else "FSDP2")
     workload = trial.sized(cpu=wide.SMALL, gpu=wide.LARGE)
     # The reference runs in this image too, and two runs that learn nothing would agree.
     first, *_, last = reference(workload, trial.world).losses

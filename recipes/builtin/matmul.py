@@ -19,7 +19,7 @@ def matmul(trial: Trial) -> str:
     world, size = trial.world, trial.sized(cpu=256, gpu=8192)
     speeds = {}
     for name in ("fp32", "bf16", "fp16"):
-        if PRECISIONS[name].obstacle(world.device):
+        if PRECISIONS[name].skip_reason(world.device):
             continue
         left, right = torch.randn(2, size, size, device=world.device).to(PRECISIONS[name].dtype)
         # The reference is made on the host, so that it does not depend on the library under test.

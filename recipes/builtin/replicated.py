@@ -19,13 +19,13 @@ def ddp(trial: Trial) -> str:
 @recipe(ranks=2)
 def zero(trial: Trial) -> str:
     """torch's ZeroRedundancyOptimizer matches one process, at 1/N the optimizer state."""
-    return _check_dealt_out(trial, "zero")
+    return _check_sharded_optimizer(trial, "zero")
 
 
 @recipe(ranks=2, libraries=["fairscale"])
 def fairscale(trial: Trial) -> str:
     """fairscale's sharded optimizer matches one process, at 1/N the optimizer state."""
-    return _check_dealt_out(trial, "fairscale")
+    return _check_sharded_optimizer(trial, "fairscale")
 
 
 @recipe(gpus=2)
@@ -51,7 +51,7 @@ def data_parallel(trial: Trial) -> str:
     return f"{summary}, on {len(used)} devices"
 
 
-def _check_dealt_out(trial: Trial, strategy: str) -> str:
+def _check_sharded_optimizer(trial: Trial, strategy: str) -> str:
     workload, slack = trial.sized(cpu=SMALL, gpu=LARGE), tolerances.WHOLE_TENSORS.limit
     return check_parity(trial, workload, strategy, optimizer_shards=trial.world.size, slack=slack)
 

@@ -24,7 +24,7 @@ ON_GPU = Language(
 )
 SAMPLES = 15
 WARM_UP_CALLS = 3
-MOST_CALLS = 20
+MAX_CALLS = 20
 SAMPLE_SECONDS = 0.1
 SCHEDULER_STATISTICS = Path("/proc/thread-self/schedstat")
 
@@ -88,7 +88,7 @@ def _works(trial: Trial, world: World) -> dict[str, Work]:
 
 
 def _calls_per_sample(world: World, work: Work) -> int:
-    return max(1, min(MOST_CALLS, int(SAMPLE_SECONDS / _fastest(world, work, WARM_UP_CALLS))))
+    return max(1, min(MAX_CALLS, int(SAMPLE_SECONDS / _fastest(world, work, WARM_UP_CALLS))))
 
 
 def _fastest(world: World, work: Work, calls: int) -> float:

@@ -31,8 +31,8 @@ def transport(trial: Trial) -> str:
     trial.record("network", networks)
     trial.record("gpu direct rdma", 0 < direct == channels)
     trial.record("multi node nvlink", ranks[0].nvlink)
-    if objection := fabric.objection(ranks, trial.fabric, sorted(devices)):
-        raise Failed(objection)
+    if rejection := fabric.rejection(ranks, trial.fabric, sorted(devices)):
+        raise Failed(rejection)
     if not channels:
         return f"NVLink joins the nodes; beyond it NCCL would use {used} through NET/{networks}"
     return f"{used} through NET/{networks}, with GPUDirect RDMA on {direct} of {channels} channels"

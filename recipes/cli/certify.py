@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..doctor.causes import explain
 from ..files import make_folder, write_atomically
-from ..ranks.crew import Crew, together
+from ..ranks.node_group import NodeGroup, run_on_each_node
 from ..suite import results
 from ..suite.certify import Selection, run_recipes
 from ..suite.fabric import FABRICS
@@ -33,14 +33,14 @@ def add_certify_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    return together(partial(_run, arguments))
+    return run_on_each_node(partial(_run, arguments))
 
 
 def certify(arguments: argparse.Namespace) -> int:
-    return together(partial(_certify, arguments))
+    return run_on_each_node(partial(_certify, arguments))
 
 
-def _run(arguments: argparse.Namespace, crew: Crew) -> int:
+def _run(arguments: argparse.Namespace, group: NodeGroup) -> int:
     selection = Selection(
         [arguments.name],
         arguments.device,
@@ -48,19 +48,19 @@ def _run(arguments: argparse.Namespace, crew: Crew) -> int:
         best_device_only=True,
         fabric=arguments.fabric,
     )
-    check = run_recipes(selection, crew, _show).checks[-1]
-    for name, value in check.figures.items() if crew.leads else ():
+    check = run_recipes(selection, group, _show).checks[-1]
+    for name, value in check.figures.items() if group.is_leader else ():
         print(f"  {name}: {value:.4g}" if isinstance(value, float) else f"  {name}: {value}")
     return {"passed": 0, "failed": 1, "not-run": 2}[check.status]
 
 
-def _certify(arguments: argparse.Namespace, crew: Crew) -> int:
-    if crew.leads:
+def _certify(arguments: argparse.Namespace, group: NodeGroup) -> int:
+    if group.is_leader:
         make_folder(arguments.out)
     selection = Selection(arguments.only, arguments.device, fabric=arguments.fabric)
-    outcome = run_recipes(selection, crew, _show)
+    outcome = run_recipes(selection, group, _show)
     print(outcome.tally())
-    if crew.leads:
+    if group.is_leader:
         write_atomically(arguments.out / "recipes.json", outcome.as_json(indent=2) + "\n")
         if arguments.nonce:
             print(results.framed(outcome, arguments.nonce), flush=True)

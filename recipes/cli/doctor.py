@@ -16,7 +16,7 @@ from ..doctor.judge import judge
 from ..doctor.logs import explain_log
 from ..errors import BadInput
 
-MOST_CAUSES = 4
+MAX_CAUSES = 4
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +33,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 def doctor(arguments: argparse.Namespace) -> int:
     if arguments.explain is not None:
-        _show_causes(_explain(arguments.explain)[:MOST_CAUSES], arguments.json)
+        _show_causes(_explain(arguments.explain)[:MAX_CAUSES], arguments.json)
         return 0
     try:
         Path.cwd()

@@ -6,7 +6,7 @@ from ..network import RdmaPort
 
 
 @dataclass(frozen=True)
-class Card:
+class ProbedGpu:
     name: str
     capability: tuple[int, int]
     error: str | None = None
@@ -20,7 +20,7 @@ class Torch:
     file: str = ""
     cuda: str | None = None
     architectures: tuple[str, ...] = ()
-    cards: tuple[Card, ...] = ()
+    gpus: tuple[ProbedGpu, ...] = ()
     cuda_error: str | None = None
     error: str | None = None
     """How it raised, crashed or hung, apart from CUDA's own errors."""
@@ -43,7 +43,7 @@ class Driver:
     cuda: tuple[int, int] | None = None
     """The newest that the library supports."""
     devices: int = 0
-    unsearched: str | None = None
+    folder_not_on_path: str | None = None
     """A folder where a cluster mounts the driver, which has it."""
 
 

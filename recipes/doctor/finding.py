@@ -5,14 +5,14 @@ from typing import Literal
 
 from ..suite.results import Figure
 
-Status = Literal["passed", "warning", "failed", "not-run"]
+FindingStatus = Literal["passed", "warning", "failed", "not-run"]
 Fault = Literal["image", "launch"]
 """The launch is everything around the image: the options, the mounts, and the host."""
 
 
 @dataclass(frozen=True)
 class Finding:
-    status: Status
+    status: FindingStatus
     message: str
     fault: Fault | None = None
     cause: str | None = None
@@ -21,7 +21,7 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Seen:
+class Observation:
     """The real numbers, before they are judged."""
 
     message: str
@@ -36,8 +36,8 @@ class Seen:
     def failed(self, fault: Fault, cause: str, fix: str) -> Finding:
         return self.problem(True, fault, cause, fix)
 
-    def problem(self, grave: bool, fault: Fault, cause: str, fix: str) -> Finding:
-        status: Status = "failed" if grave else "warning"
+    def problem(self, fatal: bool, fault: Fault, cause: str, fix: str) -> Finding:
+        status: FindingStatus = "failed" if fatal else "warning"
         return Finding(status, self.message, fault, cause, fix, self.figures)
 
 

@@ -58,7 +58,7 @@ def _driver(library: Library, cuda: list[int] | None) -> Driver:
         library=library,
         cuda=(cuda[0], cuda[1]) if cuda else None,
         devices=len(list(Path("/dev").glob("nvidia[0-9]*"))),
-        unsearched=None if library.path else next(mounted, None),
+        folder_not_on_path=None if library.path else next(mounted, None),
     )
 
 

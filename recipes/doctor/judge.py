@@ -6,7 +6,7 @@ from . import judge_container, judge_gpu, judge_network, judge_python
 from .facts import Facts
 from .finding import Finding
 
-SUBJECTS: dict[str, Callable[[Facts], Finding]] = {
+JUDGES: dict[str, Callable[[Facts], Finding]] = {
     "torch": judge_python.torch,
     "shadowed-packages": judge_python.shadowed_packages,
     "compiler": judge_python.compiler,
@@ -25,4 +25,4 @@ SUBJECTS: dict[str, Callable[[Facts], Finding]] = {
 
 
 def judge(facts: Facts) -> dict[str, Finding]:
-    return {name: subject(facts) for name, subject in SUBJECTS.items()}
+    return {name: subject(facts) for name, subject in JUDGES.items()}

@@ -1,10 +1,10 @@
 """Judges what the container gives a job: a name, shared and pinned memory, places to write."""
 
 from .facts import Facts, Folder
-from .finding import Fault, Finding, Seen
+from .finding import Fault, Finding, Observation
 
 # Each loader worker keeps two batches there, and NCCL some tens of MiB for each rank.
-LEAST_SHARED_MIB, AMPLE_SHARED_MIB = 256, 1024
+MIN_SHARED_MIB, AMPLE_SHARED_MIB = 256, 1024
 # Linux has allowed 8 MiB since 5.16. Less is an old default, or a mistake.
 USUAL_MEMLOCK = 8 << 20
 # RDMA pins every buffer that it registers.
@@ -14,8 +14,8 @@ MOUNT_TMP = "Start with --tmpfs /tmp:exec, mount an emptyDir at /tmp, or set TMP
 
 def user(facts: Facts) -> Finding:
     if facts.user:
-        return Seen(f"UID {facts.uid} is called {facts.user}", {"uid": facts.uid}).passed()
-    return Seen(f"UID {facts.uid} has no name", {"uid": facts.uid}).failed(
+        return Observation(f"UID {facts.uid} is called {facts.user}", {"uid": facts.uid}).passed()
+    return Observation(f"UID {facts.uid} has no name", {"uid": facts.uid}).failed(
         "image",
         "It is not in /etc/passwd, so what asks for it dies of `getpwuid(): uid not found`.",
         "Set USER to any name, in the image or at launch.",
@@ -25,7 +25,7 @@ def user(facts: Facts) -> Finding:
 def shared_memory(facts: Facts) -> Finding:
     shm = facts.shared_memory
     state = f"cannot be written: {shm.error}" if shm.error else f"has {shm.free_mib} MiB free"
-    seen = Seen(
+    seen = Observation(
         f"/dev/shm, of {shm.total_mib} MiB, {state}",
         {"total_mib": shm.total_mib, "free_mib": shm.free_mib},
     )
@@ -39,16 +39,16 @@ def shared_memory(facts: Facts) -> Finding:
     if not shm.read_only and shm.total_mib >= 2 * AMPLE_SHARED_MIB > 2 * shm.free_mib:
         fix = "Remove what earlier jobs left in /dev/shm."
     cause = "Loader workers and NCCL pass data through it, and die of `Bus error` when it is full."
-    return seen.problem(bool(shm.error) or shm.free_mib < LEAST_SHARED_MIB, "launch", cause, fix)
+    return seen.problem(bool(shm.error) or shm.free_mib < MIN_SHARED_MIB, "launch", cause, fix)
 
 
 def memlock(facts: Facts) -> Finding:
     if facts.memlock is None:
-        return Seen("there is no limit on locked memory", {"limit_kib": None}).passed()
+        return Observation("there is no limit on locked memory", {"limit_kib": None}).passed()
     kib, rdma = facts.memlock >> 10, facts.rdma_usable and any(port.active for port in facts.rdma)
     note = "" if rdma else "; no RDMA device is in use here"
-    seen = Seen(f"{kib} KiB of memory can be locked{note}", {"limit_kib": kib})
-    if facts.memlock >= (RDMA_MEMLOCK if rdma or facts.torch.cards else USUAL_MEMLOCK):
+    seen = Observation(f"{kib} KiB of memory can be locked{note}", {"limit_kib": kib})
+    if facts.memlock >= (RDMA_MEMLOCK if rdma or facts.torch.gpus else USUAL_MEMLOCK):
         return seen.passed()
     return seen.problem(
         rdma,
@@ -62,29 +62,31 @@ def memlock(facts: Facts) -> Finding:
 
 def scratch(facts: Facts) -> Finding:
     folder = facts.scratch
-    if trouble := _trouble(folder):
+    if problem := _problem(folder):
         fault, cause = _blame(folder)
-        return Seen(f"{folder.path} {trouble}").failed(fault, cause, MOUNT_TMP)
+        return Observation(f"{folder.path} {problem}").failed(fault, cause, MOUNT_TMP)
     message = f"{folder.path} is writable, allows execution, and has {folder.free_mib} MiB free"
-    return Seen(message, {"free_mib": folder.free_mib}).passed()
+    return Observation(message, {"free_mib": folder.free_mib}).passed()
 
 
 def caches(facts: Facts) -> Finding:
-    bad = [folder for folder in facts.caches if _trouble(folder)]
+    bad = [folder for folder in facts.caches if _problem(folder)]
     if not bad:
-        return Seen(f"all {len(facts.caches)} caches can be written", {"unusable": 0}).passed()
+        return Observation(
+            f"all {len(facts.caches)} caches can be written", {"unusable": 0}
+        ).passed()
     # Models that were downloaded beforehand are often mounted read-only on purpose.
-    grave = [folder for folder in bad if folder.holds_code or not folder.filled]
-    first, *others = dict.fromkeys([*grave, *bad])
+    fatal = [folder for folder in bad if folder.holds_code or not folder.filled]
+    first, *others = dict.fromkeys([*fatal, *bad])
     also = f"; also {', '.join(folder.path for folder in others)}" if others else ""
-    seen = Seen(f"{first.path} {_trouble(first)}{also}", {"unusable": len(bad)})
+    seen = Observation(f"{first.path} {_problem(first)}{also}", {"unusable": len(bad)})
     variables = " and ".join(dict.fromkeys(folder.variable for folder in bad))
     fault, cause = _blame(first)
     fix = f"Point {variables} at a folder that UID {facts.uid} can write to and run code from."
-    return seen.problem(bool(grave), fault, cause, fix)
+    return seen.problem(bool(fatal), fault, cause, fix)
 
 
-def _trouble(folder: Folder) -> str | None:
+def _problem(folder: Folder) -> str | None:
     if folder.error:
         return f"cannot be written: {folder.error}"
     return "is mounted noexec" if folder.noexec and folder.holds_code else None

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from .causes import explain
 from .facts import Driver, Facts
-from .finding import Finding, Seen, not_run
+from .finding import Finding, Observation, not_run
 
 GIVE_GPUS = "Start with --gpus all (Docker), --nv (Apptainer) or a nvidia.com/gpu limit."
 UPGRADE = "Upgrade the host's driver, or use an image with an older CUDA."
@@ -17,32 +17,38 @@ def driver(facts: Facts) -> Finding:
     cuda = torch.cuda if torch.version else facts.environment.get("CUDA_VERSION")
     release = re.match(r"(\d+)\.(\d+)", cuda or "")
     if not release and torch.version and host.devices:
-        return Seen(f"torch {torch.version} is a CPU build, on a host with GPUs").warning(
+        return Observation(f"torch {torch.version} is a CPU build, on a host with GPUs").warning(
             "image", "It cannot use them.", "Use a GPU variant, or see what replaced torch."
         )
     if not release:
         return not_run("this torch is a CPU build" if torch.version else "torch does not import")
     if not host.library.path or not host.cuda:
         return _absent(host, release[0])
-    way = fit(host, (int(release[1]), int(release[2])))
+    kind = fit(host, (int(release[1]), int(release[2])))
     supported = "{}.{}".format(*host.cuda)
-    figures = {"driver": host.version, "driver_cuda": supported, "cuda": release[0], "fit": way}
-    seen = Seen(
+    figures = {"driver": host.version, "driver_cuda": supported, "cuda": release[0], "fit": kind}
+    seen = Observation(
         f"driver {host.version} ({host.library.path} supports CUDA {supported}) against "
-        f"CUDA {release[0]}: {way}",
+        f"CUDA {release[0]}: {kind}",
         {**figures},
     )
-    if way == "no":
+    if kind == "no":
         return seen.failed(
             "launch",
             "The driver is too old for this CUDA, and forward compatibility is not in use.",
             f"{UPGRADE} On data-centre GPUs, keep NGC's entrypoint, which switches it on.",
         )
     if torch.cuda_error:
-        return _does_not_start(facts, Seen(f"{seen.message}, but {torch.cuda_error}", seen.figures))
-    if way == "native":
+        return _does_not_start(
+            facts, Observation(f"{seen.message}, but {torch.cuda_error}", seen.figures)
+        )
+    if kind == "native":
         return seen.passed()
-    limit = "Not every feature works so" if _forward(host) else "It cannot compile newer PTX"
+    limit = (
+        "Not every feature works so"
+        if _uses_forward_compatibility(host)
+        else "It cannot compile newer PTX"
+    )
     cause = f"The driver is older than this CUDA, and runs it through compatibility. {limit}."
     return seen.warning("launch", cause, f"If a kernel fails to load: {UPGRADE}")
 
@@ -51,10 +57,12 @@ def fit(host: Driver, cuda: tuple[int, int]) -> str:
     """native, compatibility, or no."""
     if not host.cuda or host.cuda[0] < cuda[0]:
         return "no"
-    return "native" if host.cuda >= cuda and not _forward(host) else "compatibility"
+    return (
+        "native" if host.cuda >= cuda and not _uses_forward_compatibility(host) else "compatibility"
+    )
 
 
-def _forward(host: Driver) -> bool:
+def _uses_forward_compatibility(host: Driver) -> bool:
     """The library is the image's compatibility driver if its version is not the kernel's."""
     named = re.search(r"\.so\.(\d{3,}\.[\d.]+)$", host.library.path or "")
     return bool(named and host.version and named[1] != host.version)
@@ -63,12 +71,14 @@ def _forward(host: Driver) -> bool:
 def _absent(host: Driver, cuda: str) -> Finding:
     state = host.library.error or "libcuda.so.1 is not found"
     state = f"{host.library.path} does not answer" if host.library.path else state
-    seen = Seen(f"torch is for CUDA {cuda}, and {state}", {"driver": host.version, "cuda": cuda})
-    if host.unsearched:
+    seen = Observation(
+        f"torch is for CUDA {cuda}, and {state}", {"driver": host.version, "cuda": cuda}
+    )
+    if folder := host.folder_not_on_path:
         return seen.failed(
             "image",
-            f"The driver is mounted in {host.unsearched}, which LD_LIBRARY_PATH has lost.",
-            f"Extend LD_LIBRARY_PATH instead of assigning it, and keep {host.unsearched} in it.",
+            f"The driver is mounted in {folder}, which LD_LIBRARY_PATH has lost.",
+            f"Extend LD_LIBRARY_PATH instead of assigning it, and keep {folder} in it.",
         )
     if host.library.path and "stubs" in host.library.path:
         cause = "That is the toolkit's stub, which is only for linking."
@@ -78,7 +88,7 @@ def _absent(host: Driver, cuda: str) -> Finding:
     return seen.warning("launch", "This host has no NVIDIA driver.", "Use a GPU node, or the CPU.")
 
 
-def _does_not_start(facts: Facts, seen: Seen) -> Finding:
+def _does_not_start(facts: Facts, seen: Observation) -> Finding:
     if facts.environment.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return seen.warning("launch", "CUDA_VISIBLE_DEVICES hides every GPU.", "Unset it.")
     if known := explain(facts.torch.cuda_error or ""):
@@ -88,29 +98,29 @@ def _does_not_start(facts: Facts, seen: Seen) -> Finding:
 
 def kernels(facts: Facts) -> Finding:
     built = facts.torch.architectures
-    if not facts.torch.cards:
+    if not facts.torch.gpus:
         return not_run("torch sees no GPU")
     findings = []
-    for card in dict.fromkeys(facts.torch.cards):
-        capability, way = "{}.{}".format(*card.capability), kernels_for(card.capability, built)
-        seen = Seen(
-            f"the {card.name} is {capability}, and torch has {' '.join(built)}"
-            + (f"; a kernel failed: {card.error}" if card.error else "; a kernel ran"),
-            {"capability": capability, "architectures": " ".join(built), "kernels": way},
+    for gpu in dict.fromkeys(facts.torch.gpus):
+        capability, kind = "{}.{}".format(*gpu.capability), kernel_kind(gpu.capability, built)
+        seen = Observation(
+            f"the {gpu.name} is {capability}, and torch has {' '.join(built)}"
+            + (f"; a kernel failed: {gpu.error}" if gpu.error else "; a kernel ran"),
+            {"capability": capability, "architectures": " ".join(built), "kernels": kind},
         )
         fix = f"Use a base whose torch is built for {capability}."
-        if card.error and way == "none":
+        if gpu.error and kind == "none":
             return seen.failed("image", "torch has no kernels for this card.", fix)
-        if card.error and (known := explain(card.error)):
+        if gpu.error and (known := explain(gpu.error)):
             return seen.failed("launch", known.cause, known.fix)
-        if card.error:
+        if gpu.error:
             return seen.failed("launch", "The card does not work.", "Try nvidia-smi on the host.")
         slow = "Every kernel is compiled from PTX at first use, which is slow, and is not tuned."
-        findings.append(seen.warning("image", slow, fix) if way == "ptx" else seen.passed())
+        findings.append(seen.warning("image", slow, fix) if kind == "ptx" else seen.passed())
     return max(findings, key=lambda finding: finding.status == "warning")
 
 
-def kernels_for(card: tuple[int, int], architectures: Sequence[str]) -> str:
+def kernel_kind(gpu: tuple[int, int], architectures: Sequence[str]) -> str:
     """binary, ptx, or none."""
     kinds = set()
     for kind, major, minor, suffix in re.findall(
@@ -118,9 +128,9 @@ def kernels_for(card: tuple[int, int], architectures: Sequence[str]) -> str:
     ):
         built = int(major), int(minor)
         if suffix == "a":
-            runs = built == card
+            runs = built == gpu
         else:
-            runs = built <= card and (built[0] == card[0] or (kind == "compute" and not suffix))
+            runs = built <= gpu and (built[0] == gpu[0] or (kind == "compute" and not suffix))
         if runs:
             kinds.add(kind)
     return "binary" if "sm" in kinds else "ptx" if kinds else "none"

@@ -5,11 +5,11 @@ import sys
 from ..machine import LIBRARIES
 from .causes import explain
 from .facts import Facts
-from .finding import Fault, Finding, Seen
+from .finding import Fault, Finding, Observation
 from .shadows import USER_SITE
 
-VITAL = {"torch", "torchvision", *LIBRARIES, *sys.stdlib_module_names}
-UNSHADOW = {
+CRITICAL_MODULES = {"torch", "torchvision", *LIBRARIES, *sys.stdlib_module_names}
+SHADOW_FIXES = {
     USER_SITE: "Set PYTHONNOUSERSITE=1, or do not mount the home folder (Apptainer: --no-home).",
     "PYTHONPATH": "Take that folder out of PYTHONPATH. Apptainer passes the host's value on.",
     "the working directory": "Rename it, or start from another folder.",
@@ -21,13 +21,13 @@ def torch(facts: Facts) -> Finding:
     figures = {"version": found.version, "cuda": found.cuda, "file": found.file or None}
     if not found.error:
         build = f"CUDA {found.cuda}" if found.cuda else "CPU"
-        return Seen(f"torch {found.version} for {build} works", {**figures}).passed()
+        return Observation(f"torch {found.version} for {build} works", {**figures}).passed()
     what = f"torch {found.version} imports, but fails" if found.version else "torch does not import"
-    seen = Seen(f"{what}: {found.error}", {**figures})
+    seen = Observation(f"{what}: {found.error}", {**figures})
     for shadow in facts.shadows:
         if shadow.file in found.output or shadow.module in ("torch", "numpy"):
             cause = f"{shadow.module} comes from {shadow.source}, not from the image."
-            return seen.failed("launch", cause, UNSHADOW[shadow.source])
+            return seen.failed("launch", cause, SHADOW_FIXES[shadow.source])
     if found.error.startswith("it hung"):
         return seen.failed(
             "launch",
@@ -47,20 +47,24 @@ def torch(facts: Facts) -> Finding:
 
 def shadowed_packages(facts: Facts) -> Finding:
     if not facts.shadows:
-        return Seen("nothing hides the image's packages", {"count": 0}).passed()
+        return Observation("nothing hides the image's packages", {"count": 0}).passed()
     # Working on a checkout of some library is usual. Getting the home folder's by chance is not.
-    grave = [one for one in facts.shadows if one.source == USER_SITE or one.module in VITAL]
-    first, *others = dict.fromkeys([*grave, *facts.shadows])
+    fatal = [
+        one for one in facts.shadows if one.source == USER_SITE or one.module in CRITICAL_MODULES
+    ]
+    first, *others = dict.fromkeys([*fatal, *facts.shadows])
     also = f"; also {', '.join(one.module for one in others[:8])}" if others else ""
-    seen = Seen(f"{first.module} loads from {first.file}{also}", {"count": len(facts.shadows)})
+    seen = Observation(
+        f"{first.module} loads from {first.file}{also}", {"count": len(facts.shadows)}
+    )
     cause = f"Python searches {first.source} before the image's own packages."
-    return seen.problem(bool(grave), "launch", cause, UNSHADOW[first.source])
+    return seen.problem(bool(fatal), "launch", cause, SHADOW_FIXES[first.source])
 
 
 def compiler(facts: Facts) -> Finding:
     if facts.compiler:
-        return Seen(f"torch.compile will use {facts.compiler}").passed()
-    return Seen(f"{facts.environment.get('CXX') or 'g++'} is not on PATH").warning(
+        return Observation(f"torch.compile will use {facts.compiler}").passed()
+    return Observation(f"{facts.environment.get('CXX') or 'g++'} is not on PATH").warning(
         "image",
         "torch.compile, Triton and extensions build code at run time, and will fail.",
         "Add g++ to the image, or point CXX at a compiler.",

@@ -9,9 +9,9 @@ from .causes import Explanation, explanations
 
 BLOCK = 2**19
 """This much at each end of a log is searched whole. Between them, only lines with an alarm."""
-MOST_ALARMS = 2**21
-LONGEST_LINE = 2000
-ALARMS = (
+MAX_ERROR_CHARACTERS = 2**21
+MAX_LINE_LENGTH = 2000
+ERROR_WORDS = (
     *("error", "fail", "warn", "cannot", "unable", "denied", "killed", "not ", "no kernel"),
     *("found no", "undefined", "segmentation", "timeout", "timed out", "disabling", "socket"),
 )
@@ -30,17 +30,17 @@ def explain_log(log: BinaryIO) -> list[Explanation]:
 
 def _excerpt(log: BinaryIO) -> str:
     blocks = _blocks(log)
-    head, room = next(blocks, ""), MOST_ALARMS
+    head, room = next(blocks, ""), MAX_ERROR_CHARACTERS
     tail: list[str] = []
-    alarms: dict[str, None] = {}
+    error_lines: dict[str, None] = {}
     for block in blocks:
         tail.append(block)
         if len(tail) > 2:  # The very last block may be nearly empty.
             older = tail.pop(0)
-            for line in _alarming(older) if room > 0 else ():
-                room -= 0 if line in alarms else len(line)
-                alarms[line] = None
-    return "\n".join([head, *alarms, *tail])
+            for line in _error_lines(older) if room > 0 else ():
+                room -= 0 if line in error_lines else len(line)
+                error_lines[line] = None
+    return "\n".join([head, *error_lines, *tail])
 
 
 def _blocks(log: BinaryIO) -> Iterator[str]:
@@ -52,7 +52,7 @@ def _blocks(log: BinaryIO) -> Iterator[str]:
         data = log.read(BLOCK)
         end = len(text)
         if data:
-            end = max(text.rfind("\n") + 1, end - LONGEST_LINE)
+            end = max(text.rfind("\n") + 1, end - MAX_LINE_LENGTH)
         yield text[:end] + (text[end:] if text[end - 1 : end] != "\n" else "")
         rest = text[end:]
 
@@ -69,14 +69,14 @@ def _encoding(start: bytes) -> str:
     return "utf-8"
 
 
-def _alarming(block: str) -> Iterator[str]:
+def _error_lines(block: str) -> Iterator[str]:
     # Lowering bytes keeps every offset, and `find` is many times faster than any pattern.
     data = block.encode()
     lowered = data.lower()
-    for word in map(str.encode, ALARMS):
+    for word in map(str.encode, ERROR_WORDS):
         end = 0
         while (at := lowered.find(word, end)) >= 0:
-            earliest, latest = max(0, at - LONGEST_LINE), at + LONGEST_LINE
+            earliest, latest = max(0, at - MAX_LINE_LENGTH), at + MAX_LINE_LENGTH
             start = max(earliest, data.rfind(b"\n", earliest, at) + 1)
             end = data.find(b"\n", at, latest)
             end = latest if end < 0 else end

@@ -24,26 +24,26 @@ def ask_torch() -> None:
         _answer(architectures=(torch._C._cuda_getArchFlags() or "").split())
         try:
             torch.cuda.init()
-            _answer(cards=_try_cards(torch))
+            _answer(gpus=_try_gpus(torch))
         except Exception as error:
             _answer(cuda_error=_first_line(error))
     torch.ones(2).sum().numpy()
 
 
-def _try_cards(torch: Any) -> list[dict[str, object]]:
+def _try_gpus(torch: Any) -> list[dict[str, object]]:
     errors: dict[str, str | None] = {}
-    cards = []
+    gpus = []
     for number in range(torch.cuda.device_count()):
-        card = torch.cuda.get_device_properties(number)
-        if card.name not in errors:
+        gpu = torch.cuda.get_device_properties(number)
+        if gpu.name not in errors:
             try:
                 torch.ones(2, device=f"cuda:{number}").sum().item()
-                errors[card.name] = None
+                errors[gpu.name] = None
             except RuntimeError as error:
-                errors[card.name] = _first_line(error)
-        capability = [card.major, card.minor]
-        cards.append({"name": card.name, "capability": capability, "error": errors[card.name]})
-    return cards
+                errors[gpu.name] = _first_line(error)
+        capability = [gpu.major, gpu.minor]
+        gpus.append({"name": gpu.name, "capability": capability, "error": errors[gpu.name]})
+    return gpus
 
 
 def ask_libraries() -> None:

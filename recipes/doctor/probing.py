@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from . import probe
-from .facts import Card, Torch
+from .facts import ProbedGpu, Torch
 
 # Beyond the probe's own limit, which cannot end a process that has not got as far as setting it.
 BACKSTOP_SECONDS = 20
@@ -33,15 +33,15 @@ def ask(subject: str, seconds: float) -> Answers:
         start_new_session=True,
     )
     try:
-        said = process.communicate(timeout=seconds + BACKSTOP_SECONDS)[0]
+        printed = process.communicate(timeout=seconds + BACKSTOP_SECONDS)[0]
     except subprocess.TimeoutExpired as late:
         # It is not waited for: a process that is stuck in a driver does not die.
-        said = late.output or b""
+        printed = late.output or b""
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
     values: dict[str, Any] = {}
     lines = []
-    for line in filter(None, said.decode(errors="replace").splitlines()):
+    for line in filter(None, printed.decode(errors="replace").splitlines()):
         if line.startswith(probe.MARK):
             values |= json.loads(line.removeprefix(probe.MARK))
         else:
@@ -64,13 +64,15 @@ def _ending(status: int | None, output: str, seconds: float) -> str | None:
 
 def torch_from(answers: Answers) -> Torch:
     values = answers.values
-    cards = [Card(c["name"], tuple(c["capability"]), c["error"]) for c in values.get("cards", ())]
+    gpus = [
+        ProbedGpu(c["name"], tuple(c["capability"]), c["error"]) for c in values.get("gpus", ())
+    ]
     return Torch(
         version=values.get("version"),
         file=values.get("file", ""),
         cuda=values.get("cuda"),
         architectures=tuple(values.get("architectures", ())),
-        cards=tuple(cards),
+        gpus=tuple(gpus),
         cuda_error=values.get("cuda_error"),
         error=answers.error or (None if values else "importing it ended the process"),
         output=answers.output,

@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-FEWEST_ROWS = 64
+MIN_ROWS = 64
 ROW_MULTIPLE = 32
 
 
@@ -11,10 +11,10 @@ class Kernels:
     """For a GPU, which is quickest with the fewest passes over its memory."""
 
     # Each chunk adds to the whole of the weight's gradient, which takes many rows to outweigh.
-    most_logits = 2**28
+    max_logits = 2**28
 
     def rows(self, vocabulary: int) -> int:
-        return max(FEWEST_ROWS, self.most_logits // vocabulary // ROW_MULTIPLE * ROW_MULTIPLE)
+        return max(MIN_ROWS, self.max_logits // vocabulary // ROW_MULTIPLE * ROW_MULTIPLE)
 
     def linear(
         self, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
@@ -34,7 +34,7 @@ class CpuKernels(Kernels):
     """Keeps to one block of memory, since touching a new one costs more than the softmax."""
 
     # glibc reuses a block of under 32 MiB. A larger one comes from the kernel anew, page by page.
-    most_logits = 7 * 2**20
+    max_logits = 7 * 2**20
 
     def linear(
         self, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None

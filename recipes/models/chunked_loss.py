@@ -15,7 +15,7 @@ from torch.autograd.function import once_differentiable
 from .base import Score
 from .chunk_kernels import kernels_for
 
-Finish = Callable[[torch.Tensor], torch.Tensor]
+PostProcess = Callable[[torch.Tensor], torch.Tensor]
 """What a model does to each row of logits after its output layer, such as capping it."""
 Gradients = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 
@@ -25,24 +25,24 @@ def chunked_score(
     weight: torch.Tensor,
     bias: torch.Tensor | None,
     labels: torch.Tensor,
-    finish: Finish | None,
+    post_process: PostProcess | None,
     count_correct: bool,
 ) -> Score:
-    """Scores `finish(linear(hidden, weight, bias))`. Every row of `hidden` has a target."""
+    """Scores `post_process(linear(hidden, weight, bias))`. Every row of `hidden` has a target."""
     dtype = F.linear(hidden[:0], weight[:1]).dtype  # As autocast, or a strategy, would have it.
-    work = _Work(labels, finish, dtype, count_correct, torch.is_grad_enabled())
-    return Score(*_Loss.apply(hidden, weight, bias, work))
+    chunker = _Chunker(labels, post_process, dtype, count_correct, torch.is_grad_enabled())
+    return Score(*_Loss.apply(hidden, weight, bias, chunker))
 
 
 @dataclass(frozen=True)
-class _Work:
+class _Chunker:
     labels: torch.Tensor
-    finish: Finish | None
+    post_process: PostProcess | None
     dtype: torch.dtype
     count_correct: bool
     needs_gradients: bool
 
-    def sweep(
+    def run(
         self,
         hidden: torch.Tensor,
         weight: torch.Tensor,
@@ -60,31 +60,38 @@ class _Work:
         for start in range(0, len(hidden), size):
             rows = slice(start, start + size)
             labels = self.labels[rows, None]
-            chunk, back = self._finished(kernels.linear(hidden[rows], weight, bias), bool(into))
+            chunk, backward = self._post_processed(
+                kernels.linear(hidden[rows], weight, bias), bool(into)
+            )
             if self.count_correct:
                 correct += (chunk.argmax(-1, keepdim=True) == labels).sum()
-            chunk, its_loss = kernels.softmax(chunk, labels)
-            loss += its_loss
+            chunk, chunk_loss = kernels.softmax(chunk, labels)
+            loss += chunk_loss
             if into:
                 # The loss's slope is each probability, less one for the target.
                 chunk.scatter_(-1, labels, chunk.gather(-1, labels) - 1)
-                chunk = back(chunk if scale is None else chunk.mul_(scale))
+                chunk = backward(chunk if scale is None else chunk.mul_(scale))
                 into[0][rows] = chunk @ weight
                 _add_product(into[1], chunk.T, hidden[rows])
                 if bias is not None:
                     into[2].add_(chunk.sum(0, dtype=torch.float32))
-            del chunk, back  # Before the next chunk is made, so that it takes this one's memory.
+            del (
+                chunk,
+                backward,
+            )  # Before the next chunk is made, so that it takes this one's memory.
         return Score(loss, correct)
 
-    def _finished(self, raw: torch.Tensor, with_way_back: bool) -> tuple[torch.Tensor, Finish]:
+    def _post_processed(
+        self, raw: torch.Tensor, needs_backward: bool
+    ) -> tuple[torch.Tensor, PostProcess]:
         """The logits, and what turns a slope with respect to them into one for `raw`."""
-        if self.finish is None:
-            return raw, lambda slope: slope.to(self.dtype)
-        raw = raw.detach().requires_grad_(with_way_back)
+        if self.post_process is None:
+            return raw, lambda gradient: gradient.to(self.dtype)
+        raw = raw.detach().requires_grad_(needs_backward)
         with torch.enable_grad():
-            logits = self.finish(raw.clone())  # It may work in place.
+            logits = self.post_process(raw.clone())  # It may work in place.
         own = logits.detach().to(torch.float32, copy=True)
-        return own, lambda slope: torch.autograd.grad(logits, raw, slope.to(logits.dtype))[0]
+        return own, lambda gradient: torch.autograd.grad(logits, raw, gradient.to(logits.dtype))[0]
 
 
 class _Loss(torch.autograd.Function):
@@ -95,12 +102,19 @@ class _Loss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, work: _Work
+        ctx: Any,
+        hidden: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        chunker: _Chunker,
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        early = work.needs_gradients and work.dtype != torch.float16
-        ctx.work, ctx.gradients = work, _zero_gradients(hidden, weight) if early else None
+        in_forward = chunker.needs_gradients and chunker.dtype != torch.float16
+        ctx.chunker, ctx.gradients = (
+            chunker,
+            _zero_gradients(hidden, weight) if in_forward else None,
+        )
         ctx.save_for_backward(hidden, weight, bias)
-        loss, correct = work.sweep(hidden, weight, bias, ctx.gradients)
+        loss, correct = chunker.run(hidden, weight, bias, ctx.gradients)
         ctx.mark_non_differentiable(correct)
         return loss, correct
 
@@ -114,7 +128,7 @@ class _Loss(torch.autograd.Function):
                 gradient.mul_(scale)
         else:
             gradients = _zero_gradients(hidden, weight)
-            ctx.work.sweep(hidden, weight, bias, gradients, scale)
+            ctx.chunker.run(hidden, weight, bias, gradients, scale)
         return *gradients[:2], None if bias is None else gradients[2], None
 
 

@@ -18,9 +18,9 @@ class Experts(nn.ModuleDict):
 
 
 class Mixture(nn.Module):
-    def __init__(self, width: int, experts: Sequence[nn.Module]) -> None:
+    def __init__(self, hidden_size: int, experts: Sequence[nn.Module]) -> None:
         super().__init__()
-        self.router = nn.Linear(width, len(experts), bias=False)
+        self.router = nn.Linear(hidden_size, len(experts), bias=False)
         self.experts = Experts({str(number): expert for number, expert in enumerate(experts)})
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:

@@ -22,20 +22,20 @@ PROBE_LENGTH = 16
 # Far from zero, where a soft cap could be taken for no cap at all.
 PROBE_SPREAD = 30.0
 
-Operation = tuple[Callable[..., torch.Tensor], tuple[Any, ...], dict[str, Any]]
+RecordedCall = tuple[Callable[..., torch.Tensor], tuple[Any, ...], dict[str, Any]]
 
 
-class Inseparable(Exception):
+class CannotChunk(Exception):
     """Says why a model has to compute its logits itself."""
 
 
 @dataclass(frozen=True)
 class OutputLayer:
     name: str
-    afterwards: list[Operation]
+    later_calls: list[RecordedCall]
 
-    def finish(self, logits: torch.Tensor) -> torch.Tensor:
-        for function, arguments, options in self.afterwards:
+    def post_process(self, logits: torch.Tensor) -> torch.Tensor:
+        for function, arguments, options in self.later_calls:
             logits = function(logits, *arguments, **options)
         return logits
 
@@ -50,7 +50,7 @@ class OutputLayer:
             seen.append(hidden)
             return hidden.new_zeros(len(hidden), 0, layer.out_features)
 
-        with _standing_in(layer, skip):
+        with _replace_forward(layer, skip):
             network(**inputs)
         (hidden,) = seen
         return chunked_score(
@@ -58,7 +58,7 @@ class OutputLayer:
             layer.weight,
             layer.bias,
             labels[targets],
-            self.finish if self.afterwards else None,
+            self.post_process if self.later_calls else None,
             count_correct=not network.training,
         )
 
@@ -67,30 +67,30 @@ def find_output_layer(network: Any, length: int) -> OutputLayer:
     """Raises Inseparable. The model is left as it was, and takes rows of `length` tokens."""
     layer, length = network.get_output_embeddings(), min(length, PROBE_LENGTH)
     if type(layer) is not nn.Linear or "forward" in vars(layer):
-        raise Inseparable("it has no plain linear output layer")
+        raise CannotChunk("it has no plain linear output layer")
     name = next(name for name, module in network.named_modules() if module is layer)
     try:
         with torch.random.fork_rng(devices=[]), torch.enable_grad(), _quiet():
             # On a copy that shares the weights: a short row changes some models for good.
-            twin = copy.deepcopy(network, {id(weight): weight for weight in network.parameters()})
+            clone = copy.deepcopy(network, {id(weight): weight for weight in network.parameters()})
             tokens = torch.randint(layer.out_features, (2, length), generator=seeded(0))
-            found = _probe(twin.train(), name, tokens, attention_mask=torch.ones_like(tokens))
-            if found != _probe(twin.eval(), name, tokens[:1, 1:]):
-                raise Inseparable("what follows its output layer varies from batch to batch")
+            found = _probe(clone.train(), name, tokens, attention_mask=torch.ones_like(tokens))
+            if found != _probe(clone.eval(), name, tokens[:1, 1:]):
+                raise CannotChunk("what follows its output layer varies from batch to batch")
             with torch.no_grad():
-                whole = twin(input_ids=tokens).logits.flatten(0, 1)
+                whole = clone(input_ids=tokens).logits.flatten(0, 1)
                 loss = nn.functional.cross_entropy(whole, tokens.flatten(), reduction="sum")
-                _expect_same(found.score(twin, {"input_ids": tokens}, tokens).loss[0], loss)
-    except Inseparable:
+                _expect_same(found.score(clone, {"input_ids": tokens}, tokens).loss[0], loss)
+    except CannotChunk:
         raise
     except Exception as error:  # Any model's code runs here, and training does not depend on it.
-        raise Inseparable(f"a trial on a few tokens raised {type(error).__name__}") from error
+        raise CannotChunk(f"a trial on a few tokens raised {type(error).__name__}") from error
     return found
 
 
 def _probe(network: nn.Module, name: str, tokens: torch.Tensor, **more: object) -> OutputLayer:
     layer: Any = network.get_submodule(name)
-    raw, slope = torch.randn(2, *tokens.shape, layer.out_features, generator=seeded(1))
+    raw, gradient = torch.randn(2, *tokens.shape, layer.out_features, generator=seeded(1))
     raw = (raw * PROBE_SPREAD).requires_grad_()
     recorder, shapes = _Recorder(raw.clone()), []
 
@@ -98,16 +98,16 @@ def _probe(network: nn.Module, name: str, tokens: torch.Tensor, **more: object) 
         shapes.append(hidden.shape[:-1])
         return recorder.latest
 
-    with _standing_in(layer, answer), recorder:
+    with _replace_forward(layer, answer), recorder:
         logits = network(input_ids=tokens, **more).logits
     if shapes != [tokens.shape]:
-        raise Inseparable("it does not apply its output layer once to every token")
+        raise CannotChunk("it does not apply its output layer once to every token")
     found = OutputLayer(name, recorder.operations)
-    by_row = torch.cat([found.finish(row.clone()) for row in raw.flatten(0, 1).split(1)])
+    by_row = torch.cat([found.post_process(row.clone()) for row in raw.flatten(0, 1).split(1)])
     by_row = by_row.unflatten(0, tokens.shape)
     _expect_same(by_row, logits)
-    slope = slope[..., : logits.shape[-1]]
-    _expect_same(*(torch.autograd.grad(result, raw, slope)[0] for result in (by_row, logits)))
+    gradient = gradient[..., : logits.shape[-1]]
+    _expect_same(*(torch.autograd.grad(result, raw, gradient)[0] for result in (by_row, logits)))
     return found
 
 
@@ -117,14 +117,14 @@ class _Recorder(TorchFunctionMode):
     def __init__(self, start: torch.Tensor) -> None:
         super().__init__()
         self.latest = start
-        self.operations: list[Operation] = []
+        self.operations: list[RecordedCall] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         if args and args[0] is self.latest and isinstance(result, torch.Tensor):
             if not _constant([*args[1:], *kwargs.values()]):
-                raise Inseparable("it combines its logits with other tensors")
+                raise CannotChunk("it combines its logits with other tensors")
             self.operations.append((func, tuple(args[1:]), kwargs))
             self.latest = result
         return result
@@ -139,11 +139,11 @@ def _constant(value: object) -> bool:
 
 def _expect_same(ours: torch.Tensor, theirs: torch.Tensor) -> None:
     if ours.shape != theirs.shape or not torch.allclose(ours, theirs, rtol=1e-5, atol=1e-5):
-        raise Inseparable("its logits come out otherwise when taken row by row")
+        raise CannotChunk("its logits come out otherwise when taken row by row")
 
 
 @contextmanager
-def _standing_in(layer: nn.Module, forward: Callable[..., torch.Tensor]) -> Iterator[None]:
+def _replace_forward(layer: nn.Module, forward: Callable[..., torch.Tensor]) -> Iterator[None]:
     """Not a hook, which DataParallel's replicas would share."""
     vars(layer)["forward"] = forward
     try:

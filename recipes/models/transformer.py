@@ -44,7 +44,7 @@ LARGE = Language(
 class Attention(nn.Module):
     def __init__(self, size: Language) -> None:
         super().__init__()
-        self.head_width = size.width // size.heads
+        self.head_size = size.width // size.heads
         self.query, self.key, self.value, self.out = (
             nn.Linear(size.width, size.width, bias=False) for _ in range(4)
         )
@@ -52,7 +52,7 @@ class Attention(nn.Module):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         # The number of heads is inferred: under tensor parallelism a rank has only some.
         query, key, value = (
-            layer(x).unflatten(-1, (-1, self.head_width)).transpose(1, 2)
+            layer(x).unflatten(-1, (-1, self.head_size)).transpose(1, 2)
             for layer in (self.query, self.key, self.value)
         )
         mixed = F.scaled_dot_product_attention(query, key, value, is_causal=True)
@@ -61,9 +61,10 @@ class Attention(nn.Module):
 
 
 class FeedForward(nn.Module):
-    def __init__(self, width: int) -> None:
+    def __init__(self, hidden_size: int) -> None:
         super().__init__()
-        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+        self.up = nn.Linear(hidden_size, 4 * hidden_size)
+        self.down = nn.Linear(4 * hidden_size, hidden_size)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         output: torch.Tensor = self.down(F.gelu(self.up(x)))

@@ -16,10 +16,10 @@ from pathlib import Path
 
 from ..errors import BadInput, Failed
 from ..machine import cores
-from .crew import Crew
+from .node_group import NodeGroup
 
 BACKENDS = {"cpu": "gloo", "cuda": "nccl"}
-MOST_RANKS = 64
+MAX_RANKS = 64
 # Where this is set, as on NGC, older torch computes "fp32" in TF32 whatever the program asks for.
 TF32_OVERRIDE = "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"
 
@@ -35,7 +35,7 @@ class Rank:
             with suppress(ProcessLookupError):
                 os.kill(self.process.pid, number)
 
-    def has_news(self) -> bool:
+    def is_ready(self) -> bool:
         return self.pipe.poll() or not self.process.is_alive()
 
     def receive(self) -> object:
@@ -54,8 +54,8 @@ class Rank:
 
 
 def check_count(count: int) -> None:
-    if not 1 <= count <= MOST_RANKS:
-        raise BadInput(f"cannot start {count} ranks on one host. Ask for 1 to {MOST_RANKS}.")
+    if not 1 <= count <= MAX_RANKS:
+        raise BadInput(f"cannot start {count} ranks on one host. Ask for 1 to {MAX_RANKS}.")
 
 
 def scratch() -> str:
@@ -68,7 +68,7 @@ def scratch() -> str:
         ) from None
 
 
-def warm_up() -> None:
+def start_fork_server() -> None:
     """Begins to import torch for CPU ranks, in the background."""
     scratch()  # The fork server's socket goes there.
     multiprocessing.set_forkserver_preload([f"{__package__}.preload"])
@@ -82,7 +82,7 @@ def warm_up() -> None:
 
 @contextmanager
 def launch(
-    entry: str, device: str, count: int, *arguments: object, crew: Crew | None = None
+    entry: str, device: str, count: int, *arguments: object, group: NodeGroup | None = None
 ) -> Iterator[list[Rank]]:
     """Calls `main(pipe, *arguments)` of the module `entry` in each of `count` new processes.
 
@@ -90,13 +90,13 @@ def launch(
     """
     check_count(count)
     if device == "cpu":
-        warm_up()
+        start_fork_server()
     ranks: list[Rank] = []
-    crew = crew or Crew()
-    nodes = crew.nodes
+    group = group or NodeGroup()
+    nodes = group.nodes
     with (
         tempfile.TemporaryDirectory(prefix="recipes-", dir=scratch()) as folder,
-        crew.rendezvous() as across_nodes,
+        group.rendezvous() as across_nodes,
     ):
         try:
             for local in range(count):
@@ -127,7 +127,7 @@ def _start(
     )
     # CUDA does not survive a fork.
     context = forked if device == "cpu" else spawned
-    process = context.Process(target=_be_a_rank, args=(entry, variables, theirs, arguments))
+    process = context.Process(target=_run_rank, args=(entry, variables, theirs, arguments))
     with _environment({TF32_OVERRIDE: "0"}):
         process.start()
     theirs.close()
@@ -145,18 +145,18 @@ def _stop(ranks: list[Rank]) -> None:
         rank.pipe.close()
 
 
-def _be_a_rank(
+def _run_rank(
     entry: str, variables: dict[str, str], pipe: Connection, arguments: tuple[object, ...]
 ) -> None:
     os.setsid()  # A group of its own, so that its loader and compiler workers can go with it.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     os.environ.update(variables)
     multiprocessing.set_start_method(None, force=True)  # As in a process that torchrun started.
-    threading.Thread(target=_follow_parent, daemon=True).start()
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
     importlib.import_module(entry).main(pipe, *arguments)
 
 
-def _follow_parent() -> None:
+def _exit_with_parent() -> None:
     if parent := multiprocessing.parent_process():
         parent.join()
         os.killpg(0, signal.SIGKILL)

@@ -10,22 +10,22 @@ from typing import Any
 
 from ..errors import Failed
 from ..network import is_loopback
-from .nodes import PATIENCE, Nodes
+from .nodes import TIMEOUT_VARIABLE, Nodes
 
 PROTOCOL = {"format": "torchkiln.nodes", "version": 1}
-LONGEST_MESSAGE = 2**24
+MAX_MESSAGE_LENGTH = 2**24
 GREETING_SECONDS = 5
 RETRY_SECONDS = 0.25
 
 
-class NodeTrouble(Failed):
+class NodeFailure(Failed):
     """A node never arrived, was lost, gave up, or is not like the others."""
 
 
 class Link:
     def __init__(self, connection: socket.socket, name: str) -> None:
         self.connection, self.name = connection, name
-        self.here, self.there = (
+        self.local_address, self.peer_address = (
             str(end[0]).removeprefix("::ffff:")
             for end in (connection.getsockname(), connection.getpeername())
         )
@@ -41,20 +41,20 @@ class Link:
 
     def receive(self) -> dict[str, Any]:
         """Raises OSError or ValueError when no more can come."""
-        message = json.loads(self._lines.readline(LONGEST_MESSAGE))
+        message = json.loads(self._lines.readline(MAX_MESSAGE_LENGTH))
         if not isinstance(message, dict):
             raise ValueError("not a message")
         return message
 
-    def keep_alive(self, silence: float) -> None:
+    def keep_alive(self, silence_seconds: float) -> None:
         """Sends signs of life, and expects them."""
 
-        def beat() -> None:
+        def send_heartbeats() -> None:
             while self.send({}):
-                time.sleep(min(5, silence / 10))
+                time.sleep(min(5, silence_seconds / 10))
 
-        self.connection.settimeout(silence)
-        threading.Thread(target=beat, daemon=True).start()
+        self.connection.settimeout(silence_seconds)
+        threading.Thread(target=send_heartbeats, daemon=True).start()
 
     def close(self) -> None:
         with suppress(OSError):
@@ -62,7 +62,7 @@ class Link:
         self.connection.close()
 
 
-def await_others(nodes: Nodes) -> Iterator[Link]:
+def accept_nodes(nodes: Nodes) -> Iterator[Link]:
     """On node 0: yields each node as it arrives, also one that is then found to be wrong."""
     missing, deadline = set(range(1, nodes.count)), time.monotonic() + nodes.seconds
     with _listen(nodes) as server:
@@ -71,10 +71,10 @@ def await_others(nodes: Nodes) -> Iterator[Link]:
             if (arrival := _accept(server)) is None:
                 continue
             link, number, count = arrival
-            link.keep_alive(nodes.silence)
+            link.keep_alive(nodes.silence_seconds)
             yield link
             if count != nodes.count or number not in missing:
-                raise NodeTrouble(
+                raise NodeFailure(
                     f"{link.name} arrived as one of {count} nodes, and node 0 of {nodes.count} "
                     "was not waiting for it. Give every node the same PET_NNODES and a "
                     "PET_NODE_RANK of its own, and every job a PET_MASTER_PORT of its own."
@@ -82,15 +82,15 @@ def await_others(nodes: Nodes) -> Iterator[Link]:
             missing.remove(number)
     if missing:
         names = ", ".join(map(str, sorted(missing)))
-        raise NodeTrouble(
+        raise NodeFailure(
             f"node{'s' * (len(missing) > 1)} {names} of {nodes.count} did not arrive within "
             f"{nodes.seconds} s: probably still queued, pulling the image, dead at start-up, or "
             f"unable to reach {nodes.address}:{nodes.port}. Read the log there; "
-            f"{PATIENCE} allows more time."
+            f"{TIMEOUT_VARIABLE} allows more time."
         )
 
 
-def reach_first(nodes: Nodes) -> Link:
+def connect_to_leader(nodes: Nodes) -> Link:
     """On any other node. Node 0 may start later, and its name may not resolve until then."""
     deadline = time.monotonic() + nodes.seconds
     while True:
@@ -100,14 +100,14 @@ def reach_first(nodes: Nodes) -> Link:
             break
         except (OSError, UnicodeError) as error:
             if time.monotonic() > deadline:
-                raise NodeTrouble(
+                raise NodeFailure(
                     f"node 0 did not answer at {nodes.address}:{nodes.port} within "
                     f"{nodes.seconds} s ({error}): it probably has not started, or "
-                    f"PET_MASTER_ADDR or a firewall is wrong. {PATIENCE} allows more time."
+                    f"PET_MASTER_ADDR or a firewall is wrong. {TIMEOUT_VARIABLE} allows more time."
                 ) from None
             time.sleep(RETRY_SECONDS)
     link.send(PROTOCOL | {"node": nodes.number, "of": nodes.count, "host": socket.gethostname()})
-    link.keep_alive(nodes.silence)
+    link.keep_alive(nodes.silence_seconds)
     return link
 
 
@@ -121,7 +121,7 @@ def _listen(nodes: Nodes) -> socket.socket:
         family = socket.AF_INET6 if both else socket.AF_INET
         return socket.create_server(("", nodes.port), family=family, dualstack_ipv6=both)
     except OSError as error:
-        raise NodeTrouble(
+        raise NodeFailure(
             f"node 0 cannot listen on port {nodes.port}: {error}. Choose another PET_MASTER_PORT."
         ) from None
 
@@ -135,7 +135,7 @@ def _accept(server: socket.socket) -> tuple[Link, int, int] | None:
             link = Link(connection, "")
             greeting = link.receive()
             if PROTOCOL.items() <= greeting.items():
-                link.name = f"node {greeting['node']} ({greeting['host']}, {link.there})"
+                link.name = f"node {greeting['node']} ({greeting['host']}, {link.peer_address})"
                 return link, int(greeting["node"]), int(greeting["of"])
         connection.close()
     return None

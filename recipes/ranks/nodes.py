@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from ..errors import BadInput
 
-PATIENCE = "KILN_NODE_SECONDS"
-MOST_NODES = 512
-LONGEST_SILENCE = 60
+TIMEOUT_VARIABLE = "KILN_NODE_SECONDS"
+MAX_NODES = 512
+MAX_SILENCE_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -22,11 +22,11 @@ class Nodes:
     """How long a node may take to arrive. It may have an image to pull."""
 
     @property
-    def silence(self) -> int:
+    def silence_seconds(self) -> int:
         """How long a node that has arrived may give no sign of life."""
-        return min(self.seconds, LONGEST_SILENCE)
+        return min(self.seconds, MAX_SILENCE_SECONDS)
 
-    def share(self, ranks: int) -> int:
+    def ranks_per_node(self, ranks: int) -> int:
         """How many of a job's ranks are on each node."""
         if ranks % self.count:
             raise BadInput(
@@ -49,7 +49,7 @@ def once_per_node(environment: Mapping[str, str]) -> bool:
     return bool(environment.get("PET_NNODES")) and "LOCAL_RANK" not in environment
 
 
-def described_by(environment: Mapping[str, str]) -> Nodes:
+def nodes_from_environment(environment: Mapping[str, str]) -> Nodes:
     if not once_per_node(environment):
         return Nodes()
 
@@ -62,7 +62,7 @@ def described_by(environment: Mapping[str, str]) -> Nodes:
             raise BadInput(f"{name} {state}. Set it to a whole number from {least} to {most}.")
         return int(text)
 
-    count, processes = number("PET_NNODES", 1, MOST_NODES), None
+    count, processes = number("PET_NNODES", 1, MAX_NODES), None
     if environment.get("PET_NPROC_PER_NODE", "") not in ("", "auto", "gpu", "cpu"):
         processes = number("PET_NPROC_PER_NODE", 1, 64)
     if count == 1:
@@ -76,5 +76,5 @@ def described_by(environment: Mapping[str, str]) -> Nodes:
         processes,
         address,
         number("PET_MASTER_PORT", 1, 65535, default=29500),
-        number(PATIENCE, 1, 86400, default=Nodes.seconds),
+        number(TIMEOUT_VARIABLE, 1, 86400, default=Nodes.seconds),
     )

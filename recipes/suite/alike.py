@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from ..machine import Gpu
 
-REMEDIES = {
+FIXES = {
     "torch": "Run `recipes doctor` on the node where it does not start.",
     "GPUs": "Ask the scheduler for one kind of node, and run `recipes doctor` on the odd one.",
     "software": "Start the same image, by its digest, on every node.",
@@ -18,14 +18,14 @@ def describe(gpus: Sequence[Gpu]) -> list[str]:
 
 
 def difference(nodes: Sequence[Mapping[str, list[str]]]) -> str | None:
-    """Each node gives a list of words for each subject in REMEDIES."""
-    for subject, remedy in REMEDIES.items():
+    """Each node gives a list of words for each subject in FIXES."""
+    for subject, fix in FIXES.items():
         first = nodes[0][subject]
         for number, node in enumerate(nodes):
             if node[subject] != first:
                 return (
                     f"the nodes differ in {subject}: node 0 has {_only(first, node[subject])}, "
-                    f"and node {number} has {_only(node[subject], first)}. {remedy}"
+                    f"and node {number} has {_only(node[subject], first)}. {fix}"
                 )
     return None
 

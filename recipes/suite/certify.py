@@ -9,8 +9,8 @@ from itertools import groupby
 from .. import machine
 from ..errors import BadInput, Failed
 from ..ranks import launch
-from ..ranks.crew import Crew
-from ..ranks.links import NodeTrouble
+from ..ranks.links import NodeFailure
+from ..ranks.node_group import NodeGroup
 from . import alike, catalog
 from .plan import Placement, plan
 from .results import Check, Results, Verdict
@@ -29,14 +29,14 @@ class Selection:
     fabric: str | None = None
 
 
-def run_recipes(selection: Selection, crew: Crew, show: Callable[[Check], None]) -> Results:
+def run_recipes(selection: Selection, group: NodeGroup, show: Callable[[Check], None]) -> Results:
     """Calls `show` for each check as it finishes on node 0, and for a node failure on any node."""
-    recipes, device, nodes = catalog.select(selection.names), selection.device, crew.nodes
+    recipes, device, nodes = catalog.select(selection.names), selection.device, group.nodes
     if selection.ranks is not None:
-        launch.check_count(nodes.share(selection.ranks))
+        launch.check_count(nodes.ranks_per_node(selection.ranks))
     started, clock = datetime.now(timezone.utc), time.monotonic()
     if device != "cuda":
-        launch.warm_up()
+        launch.start_fork_server()
     try:
         here, broken = machine.probe(), None
     except Failed as error:
@@ -53,26 +53,26 @@ def run_recipes(selection: Selection, crew: Crew, show: Callable[[Check], None])
 
     checks: list[Check] = []
     try:
-        _compare_nodes(crew, here, broken, placements)
-        for check in _carry_out(placements, broken, crew, selection.fabric):
+        _compare_nodes(group, here, broken, placements)
+        for check in _run_placements(placements, broken, group, selection.fabric):
             checks.append(check)
-            if crew.leads:
+            if group.is_leader:
                 show(check)
-    except NodeTrouble as trouble:
-        checks += _unfinished(placements, checks, trouble, crew)
+    except NodeFailure as error:
+        checks += _unfinished(placements, checks, error, group)
         show(checks[-1])
     return Results(
         partial=bool(selection.names or device),
         started=started.strftime("%Y-%m-%dT%H:%M:%SZ"),
         seconds=round(time.monotonic() - clock, 2),
-        hardware=here.hardware() | {"nodes": crew.arrived},
+        hardware=here.hardware() | {"nodes": group.arrived},
         versions=here.versions(),
         checks=checks,
     )
 
 
 def _compare_nodes(
-    crew: Crew, here: machine.Machine, broken: str | None, placements: list[Placement]
+    group: NodeGroup, here: machine.Machine, broken: str | None, placements: list[Placement]
 ) -> None:
     facts = {
         "torch": [f"the fault that {broken}" if broken else "one that starts"],
@@ -80,38 +80,38 @@ def _compare_nodes(
         "software": [f"{name} {version}" for name, version in here.versions().items()],
         "recipes": [f"{one.recipe.name} on {one.ranks} x {one.device}" for one in placements],
     }
-    if difference := alike.difference(crew.gather(facts)):
-        raise NodeTrouble(difference)
+    if difference := alike.difference(group.gather(facts)):
+        raise NodeFailure(difference)
 
 
-def _carry_out(
-    placements: list[Placement], broken_torch: str | None, crew: Crew, fabric: str | None
+def _run_placements(
+    placements: list[Placement], broken_torch: str | None, group: NodeGroup, fabric: str | None
 ) -> Iterator[Check]:
     runnable = []
     for placement in placements:
-        if placement.obstacle:
-            yield _check(placement, Verdict("not-run", placement.obstacle))
+        if placement.skip_reason:
+            yield _check(placement, Verdict("not-run", placement.skip_reason))
         elif fault := placement.recipe.fault or broken_torch:
             yield _check(placement, Verdict("failed", fault))
         else:
             runnable.append(placement)
-    for (device, nodes, ranks), group in groupby(runnable, lambda one: one.launch):
-        recipes = [one.recipe for one in group]
-        outcomes = supervise(recipes, device, ranks // nodes, crew, nodes > 1, fabric)
+    for (device, nodes, ranks), same_launch in groupby(runnable, lambda one: one.launch):
+        recipes = [one.recipe for one in same_launch]
+        outcomes = supervise(recipes, device, ranks // nodes, group, nodes > 1, fabric)
         for recipe, verdict, seconds in outcomes:
             yield _check(Placement(recipe, device, ranks, nodes=nodes), verdict, seconds)
 
 
 def _unfinished(
-    placements: list[Placement], checks: list[Check], trouble: NodeTrouble, crew: Crew
+    placements: list[Placement], checks: list[Check], error: NodeFailure, group: NodeGroup
 ) -> list[Check]:
     done = {(check.name, check.device) for check in checks}
     rest = [
-        _check(one, Verdict("not-run", one.obstacle or f"the nodes failed: see {UNFINISHED}"))
+        _check(one, Verdict("not-run", one.skip_reason or f"the nodes failed: see {UNFINISHED}"))
         for one in placements
         if (one.recipe.name, one.device) not in done
     ]
-    failure = Check(UNFINISHED, "failed", "cpu", None, 0, crew.arrived, 0.0, str(trouble), {}, {})
+    failure = Check(UNFINISHED, "failed", "cpu", None, 0, group.arrived, 0.0, str(error), {}, {})
     return [*rest, failure]
 
 

@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..ranks.launch import MOST_RANKS
+from ..ranks.launch import MAX_RANKS
 
 if TYPE_CHECKING:
     from .trial import Trial
@@ -142,5 +142,5 @@ def _fits(need: str, value: object) -> bool:
     if need == "one_node":
         return isinstance(value, bool)
     if need in ("ranks", "gpus", "nodes"):
-        return isinstance(value, int) and 0 <= value <= MOST_RANKS
+        return isinstance(value, int) and 0 <= value <= MAX_RANKS
     return isinstance(value, int | float) and 0 <= value <= 1e6

@@ -68,7 +68,7 @@ def _fabrics(network: str, log: str) -> set[str]:
     return {_LINKS[link] for link in links} if links and "IB" in network else {network}
 
 
-def objection(ranks: Sequence[Transport], wanted: str | None, rdma: Sequence[str]) -> str | None:
+def rejection(ranks: Sequence[Transport], wanted: str | None, rdma: Sequence[str]) -> str | None:
     """`rdma` names the RDMA devices that the nodes have."""
     over_network = any(rank.channels for rank in ranks)
     if not all(rank.networks for rank in ranks) or not (over_network or ranks[0].nvlink):
@@ -92,3 +92,6 @@ def objection(ranks: Sequence[Transport], wanted: str | None, rdma: Sequence[str
                 f"{advice} If TCP is meant, pass --fabric ethernet."
             )
     return None
+
+
+objection = rejection  # Users' recipes may call it by this name.

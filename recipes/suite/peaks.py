@@ -15,7 +15,7 @@ PEAKS = {
 }
 
 
-def share_of_peak(card: str, tflops: float) -> float | None:
-    if "MIG" in card:  # A slice of a card has a slice of its peak.
+def share_of_peak(gpu_name: str, tflops: float) -> float | None:
+    if "MIG" in gpu_name:  # A slice of a card has a slice of its peak.
         return None
-    return next((tflops / peak for name, peak in PEAKS.items() if re.search(name, card)), None)
+    return next((tflops / peak for name, peak in PEAKS.items() if re.search(name, gpu_name)), None)

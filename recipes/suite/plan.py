@@ -15,7 +15,7 @@ class Placement:
     recipe: Recipe
     device: str
     ranks: int
-    obstacle: str | None = None
+    skip_reason: str | None = None
     nodes: int = 1
 
     @property
@@ -38,22 +38,29 @@ def plan(
         suitable = ["cuda"] if needs.gpus else devices
         missing = [name for name in needs.libraries if not installed(name)]
         for device in suitable[:1] if missing or recipe.fault else suitable:
-            spread = 1 if needs.one_node else nodes
-            fewest = math.ceil(max(CPU_RANKS, needs.ranks) / spread)
-            each = ranks // nodes if ranks else len(gpus) if device == "cuda" else fewest
-            obstacle = _obstacle(needs, device, each, spread, devices, gpus)
-            if missing and not obstacle:
-                obstacle = f"{' and '.join(missing)} is not installed"
-            count = 0 if obstacle else each * spread
-            placements.append(Placement(recipe, device, count, obstacle, spread))
-    return sorted(placements, key=lambda one: (bool(one.obstacle), one.launch))
+            node_count = 1 if needs.one_node else nodes
+            min_ranks = math.ceil(max(CPU_RANKS, needs.ranks) / node_count)
+            ranks_per_node = (
+                ranks // nodes if ranks else len(gpus) if device == "cuda" else min_ranks
+            )
+            skip_reason = _skip_reason(needs, device, ranks_per_node, node_count, devices, gpus)
+            if missing and not skip_reason:
+                skip_reason = f"{' and '.join(missing)} is not installed"
+            count = 0 if skip_reason else ranks_per_node * node_count
+            placements.append(Placement(recipe, device, count, skip_reason, node_count))
+    return sorted(placements, key=lambda one: (bool(one.skip_reason), one.launch))
 
 
-def _obstacle(
-    needs: Needs, device: str, each: int, nodes: int, devices: Sequence[str], gpus: Sequence[Gpu]
+def _skip_reason(
+    needs: Needs,
+    device: str,
+    ranks_per_node: int,
+    nodes: int,
+    devices: Sequence[str],
+    gpus: Sequence[Gpu],
 ) -> str | None:
     if device == "cuda":
-        wanted = max(needs.gpus, math.ceil(needs.ranks / nodes), each, 1)
+        wanted = max(needs.gpus, math.ceil(needs.ranks / nodes), ranks_per_node, 1)
         if len(gpus) < wanted:
             amount = "a GPU" if wanted == 1 else f"{wanted} GPUs"
             return f"needs {amount}, and torch sees {len(gpus) or 'none'}"
@@ -67,6 +74,6 @@ def _obstacle(
             )
     if nodes < needs.nodes:
         return f"needs {needs.nodes} nodes, and has {nodes}"
-    if each * nodes < needs.ranks:
-        return f"needs {needs.ranks} ranks, and has {each * nodes}"
+    if ranks_per_node * nodes < needs.ranks:
+        return f"needs {needs.ranks} ranks, and has {ranks_per_node * nodes}"
     return None

@@ -13,8 +13,8 @@ from enum import IntEnum
 from multiprocessing.connection import wait
 from pathlib import Path
 
-from ..ranks.crew import POLL_SECONDS, Crew
 from ..ranks.launch import Rank, launch, scratch
+from ..ranks.node_group import POLL_SECONDS, NodeGroup
 from .declaration import Recipe
 from .results import Verdict
 
@@ -31,7 +31,7 @@ class Ending(IntEnum):
     CRASHED = 0
     FAILED = 1
     HUNG = 2
-    CALLED_OFF = 3
+    CANCELLED = 3
     NOT_RUN = 4
     PASSED = 5
 
@@ -40,20 +40,20 @@ def supervise(
     recipes: Sequence[Recipe],
     device: str,
     count: int,
-    crew: Crew | None = None,
+    group: NodeGroup | None = None,
     across_nodes: bool = False,
     fabric: str | None = None,
 ) -> Iterator[tuple[Recipe, Verdict, float]]:
     """Starts `count` ranks here. Unless they work `across_nodes`, each node runs its own copy."""
-    waiting, crew = deque(recipes), crew or Crew()
-    joined = crew if across_nodes else None
+    waiting, group = deque(recipes), group or NodeGroup()
+    joined = group if across_nodes else None
     while waiting:
         with (
             tempfile.TemporaryDirectory(prefix="recipes-", dir=scratch()) as name,
-            launch(WORKER, device, count, device, Path(name), fabric, crew=joined) as ranks,
+            launch(WORKER, device, count, device, Path(name), fabric, group=joined) as ranks,
         ):
             folder = Path(name)
-            start = _agree(crew, *_await_verdict(ranks, START_SECONDS, folder, crew))
+            start = _combine_nodes(group, *_await_verdict(ranks, START_SECONDS, folder, group))
             if start.status != "passed":
                 verdict = Verdict("failed", f"the ranks did not start: {start.message}")
                 yield from ((recipe, verdict, 0.0) for recipe in waiting)
@@ -63,16 +63,18 @@ def supervise(
                 for rank in ranks:
                     with suppress(OSError):  # A dead rank is noticed below.
                         rank.pipe.send(recipe)
-                verdict = _agree(crew, *_await_verdict(ranks, recipe.needs.seconds, folder, crew))
+                verdict = _combine_nodes(
+                    group, *_await_verdict(ranks, recipe.needs.seconds, folder, group)
+                )
                 yield recipe, verdict, time.monotonic() - clock
                 if verdict.status == "failed":
                     break  # These ranks may be stuck in a collective. The rest get new ones.
 
 
-def _agree(crew: Crew, ending: Ending, verdict: Verdict) -> Verdict:
-    if crew.nodes.count == 1:
+def _combine_nodes(group: NodeGroup, ending: Ending, verdict: Verdict) -> Verdict:
+    if group.nodes.count == 1:
         return verdict
-    reports = crew.gather([ending, asdict(verdict)])
+    reports = group.gather([ending, asdict(verdict)])
     node = min(range(len(reports)), key=lambda number: reports[number][0])
     fields = reports[node][1]
     if fields["status"] == "failed":
@@ -81,7 +83,7 @@ def _agree(crew: Crew, ending: Ending, verdict: Verdict) -> Verdict:
 
 
 def _await_verdict(
-    ranks: list[Rank], limit: float, folder: Path, crew: Crew
+    ranks: list[Rank], limit: float, folder: Path, group: NodeGroup
 ) -> tuple[Ending, Verdict]:
     pending = {rank.pipe: rank for rank in ranks}
     verdicts: dict[Rank, Verdict] = {}
@@ -89,16 +91,16 @@ def _await_verdict(
     while pending and time.monotonic() < deadline:
         wait([*pending, *(rank.process.sentinel for rank in pending.values())], POLL_SECONDS)
         for pipe, rank in list(pending.items()):
-            if not rank.has_news():
+            if not rank.is_ready():
                 continue
             verdict = rank.receive()
             if not isinstance(verdict, Verdict):
                 _show_log(rank, folder)
-                cause = f"{rank.cause_of_death()}{_last_place(rank, folder)}"
+                cause = f"{rank.cause_of_death()}{_stack_location(rank, folder)}"
                 return Ending.CRASHED, Verdict("failed", cause)
             verdicts[pending.pop(pipe)] = verdict
-        crew.check()
-        failed_elsewhere = any(ending <= Ending.HUNG for ending, _ in crew.early_values())
+        group.check()
+        failed_elsewhere = any(ending <= Ending.HUNG for ending, _ in group.pending_values())
         if failed_elsewhere or any(one.status == "failed" for one in verdicts.values()):
             deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
     for rank, verdict in verdicts.items():
@@ -106,11 +108,11 @@ def _await_verdict(
             _show_log(rank, folder)
             return Ending.FAILED, verdict
     if pending and deadline < overdue:
-        return Ending.CALLED_OFF, Verdict("failed", "another node failed")
+        return Ending.CANCELLED, Verdict("failed", "another node failed")
     if pending:
         return Ending.HUNG, _hung(next(iter(pending.values())), limit, folder)
-    declined = next((one for one in verdicts.values() if one.status == "not-run"), None)
-    return (Ending.NOT_RUN, declined) if declined else (Ending.PASSED, verdicts[ranks[0]])
+    skipped = next((one for one in verdicts.values() if one.status == "not-run"), None)
+    return (Ending.NOT_RUN, skipped) if skipped else (Ending.PASSED, verdicts[ranks[0]])
 
 
 def _hung(rank: Rank, limit: float, folder: Path) -> Verdict:
@@ -118,11 +120,12 @@ def _hung(rank: Rank, limit: float, folder: Path) -> Verdict:
     time.sleep(GRACE_SECONDS)
     _show_log(rank, folder)
     return Verdict(
-        "failed", f"rank {rank.number} did not finish within {limit:g} s{_last_place(rank, folder)}"
+        "failed",
+        f"rank {rank.number} did not finish within {limit:g} s{_stack_location(rank, folder)}",
     )
 
 
-def _last_place(rank: Rank, folder: Path) -> str:
+def _stack_location(rank: Rank, folder: Path) -> str:
     stack = r'Current thread .*\n\s+File "(.+)", line (\d+) in (.+)'
     found = re.search(stack, _read(folder / f"{rank.number}.log"))
     return f", in {found[3]} at {found[1]}:{found[2]}" if found else ""

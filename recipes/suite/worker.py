@@ -21,7 +21,7 @@ from .fabric import LOG_VARIABLES
 from .results import Status, Verdict
 from .trial import Trial
 
-LONGEST_MESSAGE = 2000
+MAX_MESSAGE_LENGTH = 2000
 
 
 def main(pipe: Connection, device: str, folder: Path, fabric: str | None) -> None:
@@ -66,7 +66,9 @@ def _run(recipe: Recipe, trial: Trial) -> Verdict:
         status, message = "failed", f"rank {world.rank} raised {_describe(error)}"
     sys.stdout.flush()
     sys.stderr.flush()
-    return Verdict(status, " ".join(message.split())[:LONGEST_MESSAGE], trial.figures, trial.series)
+    return Verdict(
+        status, " ".join(message.split())[:MAX_MESSAGE_LENGTH], trial.figures, trial.series
+    )
 
 
 def _reset(world: World) -> None:

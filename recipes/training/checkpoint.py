@@ -18,7 +18,7 @@ def latest(root: Path) -> Path | None:
 
 def save(trainer: Trainer, root: Path) -> Path:
     world, strategy = trainer.world, trainer.strategy
-    draft, folder = root / ".draft", root / f"step-{trainer.steps_done:09}"
+    temporary, folder = root / ".draft", root / f"step-{trainer.steps_done:09}"
     about = FORMAT | {
         "steps_done": trainer.steps_done,
         "layout": strategy.layout(),
@@ -26,17 +26,17 @@ def save(trainer: Trainer, root: Path) -> Path:
     }
 
     def begin() -> None:
-        shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir(parents=True)
+        shutil.rmtree(temporary, ignore_errors=True)
+        temporary.mkdir(parents=True)
 
     def finish() -> None:
-        write_atomically(draft / "checkpoint.json", json.dumps(about))
-        publish_folder(draft, folder)
+        write_atomically(temporary / "checkpoint.json", json.dumps(about))
+        publish_folder(temporary, folder)
         for old in sorted(root.glob("step-*"))[:-KEPT]:
-            shutil.rmtree(old.rename(draft))  # Renamed first: half a checkpoint must not count.
+            shutil.rmtree(old.rename(temporary))  # Renamed first: half a checkpoint must not count.
 
     world.on_first_rank(begin)
-    strategy.save(draft)
+    strategy.save(temporary)
     world.barrier()
     world.on_first_rank(finish)
     return folder

@@ -11,7 +11,7 @@ from ..errors import NotRun
 from ..models.base import Model
 from . import fp8
 
-FIRST_SCALE = 2.0**12
+INITIAL_SCALE = 2.0**12
 NEVER = 2**31 - 1
 
 
@@ -29,7 +29,7 @@ class Precision:
     def mixed(self) -> bool:
         return self.dtype != torch.float32
 
-    def obstacle(self, device: torch.device) -> str | None:
+    def skip_reason(self, device: torch.device) -> str | None:
         if device.type == "cuda":
             if torch.cuda.get_device_capability(device) < self.capability:
                 return "{} needs compute capability {}.{}".format(self.name, *self.capability)
@@ -39,9 +39,11 @@ class Precision:
             return "fp16 needs a gradient scaler, and this torch has none for the CPU"
         return None
 
+    obstacle = skip_reason  # Users' recipes may call it by this name.
+
     def prepare(self, model: Model, device: torch.device) -> None:
-        if obstacle := self.obstacle(device):
-            raise NotRun(obstacle)
+        if skip_reason := self.skip_reason(device):
+            raise NotRun(skip_reason)
         if self.fp8:
             fp8.convert(model, device)
 
@@ -57,7 +59,7 @@ class Precision:
         """Small gradients would round to zero in fp16, and in FP8 until it has found its scales."""
         options: dict[str, Any] = {
             "enabled": self.dtype == torch.float16 or self.fp8,
-            "init_scale": FIRST_SCALE,
+            "init_scale": INITIAL_SCALE,
             "growth_interval": NEVER if self.fp8 else 2000,
         }
         if hasattr(torch.amp, "GradScaler"):
@@ -78,7 +80,7 @@ PRECISIONS = {
 
 
 def fastest_mixed(device: torch.device) -> str:
-    return "fp16" if PRECISIONS["bf16"].obstacle(device) else "bf16"
+    return "fp16" if PRECISIONS["bf16"].skip_reason(device) else "bf16"
 
 
 def allow_tf32(allowed: bool) -> None:

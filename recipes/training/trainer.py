@@ -50,9 +50,9 @@ class Trainer:
         # Seeding each step lets a resumed run draw the same dropout, with no state to store.
         torch.manual_seed(hash((self.seed, self.steps_done, strategy.data_rank)) % 2**32)
         strategy.module.train()
-        parts = _split(self._own_rows(batch), self.optimization.accumulation)
+        micro_batches = _split(self._own_rows(batch), self.optimization.accumulation)
         weight = strategy.data_ranks / max(1, count_targets(batch))
-        loss = strategy.accumulate(parts, weight)
+        loss = strategy.accumulate(micro_batches, weight)
         rate = self.optimization.rate_at(self.steps_done)
         with torch.profiler.record_function("update"):
             norm = strategy.update(rate)
@@ -66,8 +66,10 @@ class Trainer:
         allow_tf32(self.precision.tf32)
         self.strategy.module.eval()
         totals = torch.zeros(2, device=self.world.device)
-        for part in _split(self._own_rows(batch), self.optimization.accumulation):
-            totals += torch.stack([value.sum().float() for value in self.strategy.forward(part)])
+        for micro_batch in _split(self._own_rows(batch), self.optimization.accumulation):
+            totals += torch.stack(
+                [value.sum().float() for value in self.strategy.forward(micro_batch)]
+            )
         loss, correct = self.world.sum(totals) * self.strategy.data_ranks / self.world.size
         return float(loss), float(correct)
 

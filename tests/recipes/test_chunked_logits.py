@@ -6,11 +6,11 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from recipes.cli.train.config import Config
-from recipes.cli.train.source import Source
+from recipes.cli.train.source import ModelSource
 from recipes.models import chunk_kernels, chunked_loss
 from recipes.models.base import IGNORED
 from recipes.models.huggingface import HuggingFace
-from recipes.models.output_layer import Inseparable, find_output_layer
+from recipes.models.output_layer import CannotChunk, find_output_layer
 from recipes.training.kernels import sum_of_squares
 
 WORDS, LENGTH = 211, 12
@@ -154,7 +154,7 @@ def test_what_a_model_does_to_each_row_is_followed(after):
 
 class Straight(torch.autograd.Function):
     forward = staticmethod(lambda ctx, logits: logits.tanh())
-    backward = staticmethod(lambda ctx, slope: slope)
+    backward = staticmethod(lambda ctx, gradient: gradient)
 
 
 def forbid_a_word(logits, _):
@@ -176,7 +176,7 @@ def forbid_a_word(logits, _):
     ],
 )
 def test_anything_else_is_refused(after, reason):
-    with pytest.raises(Inseparable, match=reason):
+    with pytest.raises(CannotChunk, match=reason):
         find_output_layer(llama_with(after), LENGTH)
 
 
@@ -184,7 +184,7 @@ def test_anything_else_is_refused(after, reason):
     ("kind", "reason"), [("esm", "other tensors"), ("mobilebert", "once to every token")]
 )
 def test_real_models_that_are_refused(kind, reason):
-    with pytest.raises(Inseparable, match=reason):
+    with pytest.raises(CannotChunk, match=reason):
         find_output_layer(network_of(kind, embedding_size=16), LENGTH)
 
 
@@ -203,7 +203,7 @@ def test_a_refused_model_trains_whole_and_says_why(tiny, tmp_path):
     network_of("esm").config.to_json_file(file := tmp_path / "config.json")
     config, said = Config(task="masked-lm", model=str(file), tokenizer=str(tiny)), []
 
-    model = Source(config).for_training([], said.append)
+    model = ModelSource(config).for_training([], said.append)
 
     assert model.output_layer is None
     assert "computed whole" in said[0]

@@ -4,13 +4,15 @@ from dataclasses import replace
 
 import pytest
 
-from recipes.doctor.facts import Card, Driver, Facts, Folder, Library, Shadow, Torch
+from recipes.doctor.facts import Driver, Facts, Folder, Library, ProbedGpu, Shadow, Torch
 from recipes.doctor.judge import judge
-from recipes.doctor.judge_gpu import fit, kernels_for
+from recipes.doctor.judge_gpu import fit, kernel_kind
 from recipes.doctor.judge_network import matching
 from recipes.network import RdmaPort, rdma_ports
 
-TORCH = Torch("2.3.0a0", "", "12.3", ("sm_80", "sm_90", "compute_90"), (Card("H100", (9, 0)),) * 8)
+TORCH = Torch(
+    "2.3.0a0", "", "12.3", ("sm_80", "sm_90", "compute_90"), (ProbedGpu("H100", (9, 0)),) * 8
+)
 NO_KERNEL = "CUDA error: no kernel image is available for execution on the device"
 EFA = (RdmaPort("rdmap16s27", "Unspecified", driver="efa"),)
 MODELS = Folder("/models", "HF_HOME", error="Read-only file system", read_only=True, filled=True)
@@ -59,7 +61,7 @@ CASES = {
         ("driver", "warning", "launch", "CUDA 12.3: compatibility"),
     ),
     "10-assigned-search-path": (
-        {"driver": Driver("550.54.15", devices=8, unsearched="/usr/local/nvidia/lib64")},
+        {"driver": Driver("550.54.15", devices=8, folder_not_on_path="/usr/local/nvidia/lib64")},
         ("driver", "failed", "image", "which LD_LIBRARY_PATH has lost"),
     ),
     "no-gpus-passed": ({"driver": Driver("550.54.15")}, ("driver", "failed", "launch", "--gpus")),
@@ -70,15 +72,15 @@ CASES = {
     ),
     "cpu-torch": (with_torch(cuda=None), ("driver", "warning", "image", "CPU build")),
     "14-no-kernels": (
-        with_torch(cards=(Card("H100", (9, 0)), Card("V100", (7, 0), NO_KERNEL))),
+        with_torch(gpus=(ProbedGpu("H100", (9, 0)), ProbedGpu("V100", (7, 0), NO_KERNEL))),
         ("kernels", "failed", "image", "the V100 is 7.0, and torch has sm_80 sm_90"),
     ),
     "ptx-only": (
-        with_torch(cards=(Card("B200", (10, 0)),)),
+        with_torch(gpus=(ProbedGpu("B200", (10, 0)),)),
         ("kernels", "warning", "image", "compiled from PTX"),
     ),
-    "busy-card": (
-        with_torch(cards=(Card("H100", (9, 0), "CUDA error: out of memory"),)),
+    "busy-gpu": (
+        with_torch(gpus=(ProbedGpu("H100", (9, 0), "CUDA error: out of memory"),)),
         ("kernels", "failed", "launch", "memory is full"),
     ),
     "3-numpy": (
@@ -149,15 +151,15 @@ def test_the_driver_is_judged_where_torch_does_not_import():
 
 
 @pytest.mark.parametrize(
-    ("cuda", "way"),
+    ("cuda", "kind"),
     [((11, 8), "native"), ((12, 2), "native"), ((12, 10), "compatibility"), ((13, 0), "no")],
 )
-def test_driver_against_cuda(cuda, way):
-    assert fit(driver("535.104.05", "535.104.05", (12, 2)), cuda) == way
+def test_driver_against_cuda(cuda, kind):
+    assert fit(driver("535.104.05", "535.104.05", (12, 2)), cuda) == kind
 
 
 @pytest.mark.parametrize(
-    ("card", "built", "way"),
+    ("gpu", "built", "kind"),
     [
         ((8, 9), "sm_86", "binary"),
         ((8, 0), "sm_86", "none"),
@@ -168,8 +170,8 @@ def test_driver_against_cuda(cuda, way):
         ((12, 0), "sm_100f compute_100f", "none"),
     ],
 )
-def test_kernels_against_card(card, built, way):
-    assert kernels_for(card, built.split()) == way
+def test_kernels_against_gpu(gpu, built, kind):
+    assert kernel_kind(gpu, built.split()) == kind
 
 
 @pytest.mark.parametrize(

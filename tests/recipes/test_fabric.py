@@ -2,7 +2,7 @@
 
 import pytest
 
-from recipes.suite.fabric import objection, read
+from recipes.suite.fabric import read, rejection
 from tests.support import nccl_logs as logs
 
 RDMA = ["mlx5_0"]
@@ -42,7 +42,7 @@ def test_the_log_shows_what_carried_the_data(log, network, fabric, direct):
     ],
 )
 def test_the_right_fabric_passes(ranks, wanted, rdma):
-    assert objection([read(log) for log in ranks], wanted, rdma) is None
+    assert rejection([read(log) for log in ranks], wanted, rdma) is None
 
 
 @pytest.mark.parametrize(
@@ -58,4 +58,4 @@ def test_the_right_fabric_passes(ranks, wanted, rdma):
     ],
 )
 def test_15_a_fall_back_to_sockets_or_another_fabric_fails(ranks, wanted, words):
-    assert words in objection([read(log) for log in ranks], wanted, RDMA)
+    assert words in rejection([read(log) for log in ranks], wanted, RDMA)

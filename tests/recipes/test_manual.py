@@ -5,7 +5,7 @@ from dataclasses import fields
 from pathlib import Path
 
 from recipes.cli.train import config
-from recipes.doctor.judge import SUBJECTS
+from recipes.doctor.judge import JUDGES
 from recipes.suite import catalog
 from recipes.training.precision import PRECISIONS
 from recipes.training.strategies import STRATEGIES
@@ -23,7 +23,7 @@ def test_every_recipe_is_in_the_table():
 
 
 def test_every_finding_is_in_the_table():
-    assert set(SUBJECTS) <= first_column("doctor.md")
+    assert set(JUDGES) <= first_column("doctor.md")
 
 
 def test_every_option_and_strategy_is_in_a_table():
@@ -33,7 +33,7 @@ def test_every_option_and_strategy_is_in_a_table():
 
 
 def test_every_precision_can_be_asked_for():
-    assert set(config.PRECISIONS) == set(PRECISIONS)
+    assert set(config.PRECISION_NAMES) == set(PRECISIONS)
 
 
 def test_the_example_recipe_passes(cli, tmp_path):

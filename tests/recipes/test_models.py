@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from recipes.cli.train.config import Config
-from recipes.cli.train.source import Source
+from recipes.cli.train.source import ModelSource
 from recipes.models.huggingface import HuggingFace
 
 SIZE = {"vocab_size": 32, "hidden_size": 32, "num_hidden_layers": 2, "intermediate_size": 64}
@@ -37,7 +37,7 @@ def test_a_norm_for_each_head_rules_plain_splits_out():
 @pytest.mark.parametrize(("recompute", "calls"), [(False, 1), (True, 2)])
 def test_activation_checkpointing_runs_a_block_again(tiny, recompute, calls):
     config = Config(model=str(tiny / "llama.json"), activation_checkpointing=recompute)
-    model, seen, tokens = Source(config).for_training([]).train(), [], torch.ones(1, 4).long()
+    model, seen, tokens = ModelSource(config).for_training([]).train(), [], torch.ones(1, 4).long()
     model.blocks()[0].mlp.register_forward_pre_hook(lambda *_: seen.append(1))
 
     model({"input_ids": tokens, "labels": tokens}).loss.sum().backward()

@@ -13,9 +13,9 @@ import pytest
 from recipes.errors import BadInput
 from recipes.machine import Gpu
 from recipes.ranks.cluster import rank_variables
-from recipes.ranks.crew import Crew
-from recipes.ranks.links import NodeTrouble
-from recipes.ranks.nodes import Nodes, described_by
+from recipes.ranks.links import NodeFailure
+from recipes.ranks.node_group import NodeGroup
+from recipes.ranks.nodes import Nodes, nodes_from_environment
 from recipes.suite import alike
 
 UNRULY = {"KILN_RECIPES_PATH": Path(__file__).parent / "workspaces" / "unruly"}
@@ -151,38 +151,40 @@ def test_nodes_with_other_gpus_are_told_apart():
 
 def meet(port, numbers, count=3):
     with ThreadPoolExecutor(len(numbers)) as pool:
-        return list(pool.map(Crew, [Nodes(count, n, 1, "127.0.0.1", port, 60) for n in numbers]))
+        return list(
+            pool.map(NodeGroup, [Nodes(count, n, 1, "127.0.0.1", port, 60) for n in numbers])
+        )
 
 
 def test_others_leave_only_after_node_0_and_with_its_status(port):
     first, *others = meet(port, [0, 1, 2])
     with ThreadPoolExecutor(3) as pool:
-        gathered = pool.map(lambda crew: crew.gather(crew.nodes.number), [first, *others])
+        gathered = pool.map(lambda group: group.gather(group.nodes.number), [first, *others])
         assert list(gathered) == [[0, 1, 2]] * 3
-        leaving = [pool.submit(crew.part, 1) for crew in others]
+        leaving = [pool.submit(group.leave, 1) for group in others]
         with pytest.raises(TimeoutError):
             leaving[0].result(timeout=0.3)
 
-        assert [first.part(2), *(one.result() for one in leaving)] == [2, 2, 2]
+        assert [first.leave(2), *(one.result() for one in leaving)] == [2, 2, 2]
 
 
 def test_two_nodes_with_one_number_are_refused(port):
-    crews = meet(port, [0, 1, 1])
+    groups = meet(port, [0, 1, 1])
 
-    for crew in crews:
-        with pytest.raises(NodeTrouble, match="a PET_NODE_RANK of its own"):
-            crew.gather(None)
-    assert [crew.part(1) for crew in crews] == [1, 1, 1]
+    for group in groups:
+        with pytest.raises(NodeFailure, match="a PET_NODE_RANK of its own"):
+            group.gather(None)
+    assert [group.leave(1) for group in groups] == [1, 1, 1]
 
 
 def test_an_absent_node_0_and_a_taken_port_are_named(port):
-    with pytest.raises(NodeTrouble, match=f"node 0 did not answer at 127.0.0.1:{port} within 1 s"):
-        Crew(Nodes(2, 1, 1, "127.0.0.1", port, 1)).gather(None)
+    with pytest.raises(NodeFailure, match=f"node 0 did not answer at 127.0.0.1:{port} within 1 s"):
+        NodeGroup(Nodes(2, 1, 1, "127.0.0.1", port, 1)).gather(None)
     with (
         socket.create_server(("127.0.0.1", port)),
-        pytest.raises(NodeTrouble, match="cannot listen"),
+        pytest.raises(NodeFailure, match="cannot listen"),
     ):
-        Crew(Nodes(2, 0, 1, "127.0.0.1", port)).gather(None)
+        NodeGroup(Nodes(2, 0, 1, "127.0.0.1", port)).gather(None)
 
 
 @pytest.mark.parametrize(
@@ -197,7 +199,7 @@ def test_an_absent_node_0_and_a_taken_port_are_named(port):
 )
 def test_bad_variables_are_refused(change, words):
     with pytest.raises(BadInput, match=words):
-        described_by(PET | change)
+        nodes_from_environment(PET | change)
 
 
 def test_a_task_of_srun_is_a_node_and_a_worker_of_torchrun_is_a_rank():
@@ -205,7 +207,7 @@ def test_a_task_of_srun_is_a_node_and_a_worker_of_torchrun_is_a_rank():
 
     assert rank_variables(PET | {"SLURM_STEP_NUM_TASKS": "2"}) is None
     assert rank_variables(PET | worker | {"MASTER_PORT": "1"})["RANK"] == "3"
-    assert described_by(PET | worker) == Nodes()
+    assert nodes_from_environment(PET | worker) == Nodes()
 
 
 @pytest.fixture

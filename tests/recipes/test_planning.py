@@ -35,7 +35,7 @@ BOTH = ["cpu", "cuda"]
 def test_placement(needs, devices, gpus, expected):
     placements = plan([Recipe("x", Path(), needs=needs)], devices, gpus, lambda name: False)
 
-    assert [one.obstacle or (one.device, one.ranks) for one in placements] == expected
+    assert [one.skip_reason or (one.device, one.ranks) for one in placements] == expected
 
 
 @pytest.mark.parametrize(
@@ -52,13 +52,13 @@ def test_placement(needs, devices, gpus, expected):
 def test_placement_on_several_nodes(name, nodes, gpus, expected):
     placements = plan(catalog.select([name]), BOTH, gpus, lambda name: False, nodes=nodes)
 
-    assert [one.obstacle or one.launch for one in placements] == expected
+    assert [one.skip_reason or one.launch for one in placements] == expected
 
 
 def test_one_gpu_runs_the_recipes_that_levels_require():
     placements = plan(catalog.select(["fsdp", "amp", "nccl"]), ["cuda"], [V100], lambda name: False)
 
-    assert [(one.ranks, one.obstacle) for one in placements] == [(1, None)] * 3
+    assert [(one.ranks, one.skip_reason) for one in placements] == [(1, None)] * 3
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,7 @@ def test_a_workspace_cannot_replace_a_built_in_recipe(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("card", "peak"),
+    ("gpu_name", "peak"),
     [
         ("NVIDIA H100 80GB HBM3", 989),
         ("NVIDIA H100 PCIe", 756),
@@ -102,5 +102,5 @@ def test_a_workspace_cannot_replace_a_built_in_recipe(tmp_path, monkeypatch):
         ("NVIDIA H100 80GB HBM3 MIG 1g.10gb", None),
     ],
 )
-def test_peak_is_known_or_not_claimed(card, peak):
-    assert share_of_peak(card, 100) == (peak and 100 / peak)
+def test_peak_is_known_or_not_claimed(gpu_name, peak):
+    assert share_of_peak(gpu_name, 100) == (peak and 100 / peak)

@@ -106,14 +106,14 @@ def test_a_fault_is_reported_with_its_place(tmp_path, name, content, message):
 
 def test_an_endless_line_is_refused(tmp_path):
     with pytest.raises(BadInput, match=r"a\.txt:2: the line has over"):
-        read(tmp_path / "a.txt", "short\n" + "x" * (lines.LONGEST_LINE + 1), "causal-lm")
+        read(tmp_path / "a.txt", "short\n" + "x" * (lines.MAX_LINE_LENGTH + 1), "causal-lm")
 
 
 def test_doubtful_labels_are_pointed_out(capsys):
     labels, words = Labels(), ["good", "bad", "Good", "Good"]
 
     numbers = [labels.number(Row(f"a.csv:{n}", "", word)) for n, word in enumerate(words, 1)]
-    labels.point_out_strays()
+    labels.warn_of_rare_labels()
 
     assert numbers == [0, 1, 0, 0]
     assert capsys.readouterr().err.splitlines() == [

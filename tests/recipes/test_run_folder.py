@@ -29,8 +29,8 @@ def test_a_crash_while_saving_leaves_the_last_checkpoint(trainer, tmp_path, monk
     first = checkpoint.save(trainer, tmp_path)
     expected = train(trainer, SMALL, 1, steps=2).losses
 
-    def fill_the_disk(draft):
-        (draft / "half").touch()
+    def fill_the_disk(temporary):
+        (temporary / "half").touch()
         raise OSError("No space left on device")
 
     with monkeypatch.context() as patch:

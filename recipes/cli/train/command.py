@@ -15,13 +15,13 @@ from ... import machine
 from ...errors import EXPECTED, BadInput, Failed
 from ...files import make_folder
 from ...ranks import cluster, launch
-from ...ranks.crew import POLL_SECONDS, Crew, together
+from ...ranks.node_group import POLL_SECONDS, NodeGroup, run_on_each_node
 from ...ranks.nodes import Nodes
 from ...training.strategies import STRATEGIES
 from . import record
 from .config import Config, from_values
 from .data.rows import read_rows
-from .request import STOP_SIGNALS, Request
+from .request import STOP_SIGNALS, JobRequest
 
 # Giving the one option makes a record's value of the other meaningless.
 SUPERSEDES = {"epochs": "steps", "model": "revision", "device": "ranks"}
@@ -36,20 +36,22 @@ def train(arguments: argparse.Namespace) -> int:
         node = f"node{os.environ['PET_NODE_RANK']}" if "PET_NODE_RANK" in os.environ else "run"
         name = f"rank{variables['RANK']}" if variables else node
         _restart_under_nsys(arguments.out.absolute() / "profile", name)
-    return together(lambda crew: _train(arguments, variables, crew))
+    return run_on_each_node(lambda group: _train(arguments, variables, group))
 
 
-def _train(arguments: argparse.Namespace, variables: dict[str, str] | None, crew: Crew) -> int:
+def _train(
+    arguments: argparse.Namespace, variables: dict[str, str] | None, group: NodeGroup
+) -> int:
     given = vars(arguments)
-    repeats = record.read(arguments.from_record) if arguments.from_record else None
+    repeated_record = record.read(arguments.from_record) if arguments.from_record else None
     stale = {name: None for option, name in SUPERSEDES.items() if option in given}
-    config = from_values((repeats["config"] if repeats else {}) | stale | given)
+    config = from_values((repeated_record["config"] if repeated_record else {}) | stale | given)
     for file in (*config.data, *config.eval_data):
         next(read_rows([file], config))  # Most mistakes show in the first row: refuse at once.
     out = arguments.out.absolute()
     make_folder(out)
-    if crew.nodes.count > 1:
-        _check_shared(out, crew)
+    if group.nodes.count > 1:
+        _check_shared(out, group)
 
     if variables:
         started = int(variables["WORLD_SIZE"])
@@ -57,17 +59,19 @@ def _train(arguments: argparse.Namespace, variables: dict[str, str] | None, crew
             raise BadInput(f"--ranks is {config.ranks}, but {started} were started. Leave it out.")
         config = replace(config, ranks=started)
     gpus = 0 if config.device == "cpu" else len(machine.probe().gpus)
-    gpus = crew.nodes.gpus_to_use(gpus)
-    config = place(_spread(config, gpus, crew.nodes), gpus * crew.nodes.count, not variables)
+    gpus = group.nodes.gpus_to_use(gpus)
+    config = place(
+        _with_launcher_ranks(config, gpus, group.nodes), gpus * group.nodes.count, not variables
+    )
     for library in ("transformers", STRATEGIES[config.strategy or ""].library):
         if library and not machine.installed(library):
             raise BadInput(
                 f"this run needs {library}, which is not installed. Add it to the image."
             )
 
-    request = Request(config, out, arguments.profile, repeats)
+    request = JobRequest(config, out, arguments.profile, repeated_record)
     if not variables:
-        return _start_ranks(request, crew)
+        return _start_ranks(request, group)
     os.environ.update(variables | {launch.TF32_OVERRIDE: "0"})
     if config.device == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -87,13 +91,13 @@ def place(config: Config, gpus: int, own_ranks: bool) -> Config:
     if asked is None or asked.one_process:
         ranks = config.ranks or (gpus if device == "cuda" and asked is None else 1)
     else:
-        ranks = config.ranks or (gpus if device == "cuda" else max(2, asked.least_ranks))
+        ranks = config.ranks or (gpus if device == "cuda" else max(2, asked.min_ranks))
     name = config.strategy or ("ddp" if ranks > 1 else "single")
     strategy = STRATEGIES[name]
     if strategy.one_process and ranks > 1:
         raise BadInput(f"--strategy {name} is one process, not {ranks}. Use ddp or fsdp.")
-    if ranks < strategy.least_ranks:
-        raise BadInput(f"--strategy {name} needs {strategy.least_ranks} ranks, and has {ranks}.")
+    if ranks < strategy.min_ranks:
+        raise BadInput(f"--strategy {name} needs {strategy.min_ranks} ranks, and has {ranks}.")
     if own_ranks and device == "cuda" and ranks > gpus:
         raise BadInput(f"--ranks is {ranks}, and each needs a GPU: torch sees {gpus}.")
     if config.precision == "fp8" and (config.activation_checkpointing or not strategy.fp8):
@@ -102,17 +106,17 @@ def place(config: Config, gpus: int, own_ranks: bool) -> Config:
     return replace(config, device=device, ranks=ranks, strategy=name)
 
 
-def _spread(config: Config, gpus: int, nodes: Nodes) -> Config:
+def _with_launcher_ranks(config: Config, gpus: int, nodes: Nodes) -> Config:
     """Fills in the ranks that a launcher asks for. One process on one node asks for nothing."""
     if nodes.count == 1 and (gpus or nodes.processes in (None, 1)):
         return config
     return replace(config, ranks=config.ranks or nodes.count * (gpus or nodes.processes or 1))
 
 
-def _check_shared(out: Path, crew: Crew) -> None:
+def _check_shared(out: Path, group: NodeGroup) -> None:
     with tempfile.NamedTemporaryFile(dir=out, prefix=".node-") as mark:
-        first = crew.gather(Path(mark.name).name)[0]
-        seen = crew.gather((out / first).exists())
+        first = group.gather(Path(mark.name).name)[0]
+        seen = group.gather((out / first).exists())
     if not all(seen):
         raise BadInput(
             f"node {seen.index(False)} does not see what node 0 writes in {out}, where the tokens "
@@ -130,37 +134,40 @@ def _restart_under_nsys(folder: Path, name: str) -> None:
     os.execve(nsys, command, os.environ | {UNDER_NSYS: "1"})
 
 
-def _start_ranks(request: Request, crew: Crew) -> int:
-    device, count = str(request.config.device), crew.nodes.share(request.config.ranks or 1)
-    if len(set(crew.gather(f"{count} x {device}"))) > 1:
+def _start_ranks(request: JobRequest, group: NodeGroup) -> int:
+    device, count = (
+        str(request.config.device),
+        group.nodes.ranks_per_node(request.config.ranks or 1),
+    )
+    if len(set(group.gather(f"{count} x {device}"))) > 1:
         raise BadInput(
             f"this node has {count} ranks on {device}, and another has not. "
             "Give every node the same GPUs and the same command."
         )
-    with launch.launch(f"{__package__}.rank", device, count, request, crew=crew) as ranks:
+    with launch.launch(f"{__package__}.rank", device, count, request, group=group) as ranks:
 
-        def pass_on(number: int, _: object) -> None:
+        def forward_signal(number: int, _: object) -> None:
             for rank in ranks:
                 rank.signal(number)
             signal.signal(signal.SIGINT, signal.default_int_handler)  # The next Ctrl-C kills.
 
         for number in STOP_SIGNALS:
-            signal.signal(number, pass_on)
+            signal.signal(number, forward_signal)
         try:
-            return int(max(crew.gather(_await_status(ranks, crew))))
+            return int(max(group.gather(_await_status(ranks, group))))
         except EXPECTED as error:
-            crew.give_up(str(error))  # Before the ranks go: that would fail the others' too.
+            group.abort(str(error))  # Before the ranks go: that would fail the others' too.
             raise
 
 
-def _await_status(ranks: list[launch.Rank], crew: Crew) -> int:
+def _await_status(ranks: list[launch.Rank], group: NodeGroup) -> int:
     """Each rank answers with its exit status or its error."""
     pending, status = list(ranks), 0
     while pending:
         handles = [handle for rank in pending for handle in (rank.pipe, rank.process.sentinel)]
         wait(handles, POLL_SECONDS)
-        crew.check()
-        for rank in [rank for rank in pending if rank.has_news()]:
+        group.check()
+        for rank in [rank for rank in pending if rank.is_ready()]:
             answer = rank.receive()
             if isinstance(answer, int):
                 status = answer
@@ -172,7 +179,7 @@ def _await_status(ranks: list[launch.Rank], crew: Crew) -> int:
                     return 128 - (other.process.exitcode or 0)
                 raise Failed(f"{other.cause_of_death()}. Run the same command again to resume.")
             if not isinstance(answer, BadInput):
-                crew.check()
+                group.check()
             raise answer if isinstance(answer, Exception) else Failed(rank.cause_of_death())
     for rank in ranks:
         rank.process.join(EXIT_SECONDS)  # A profiler writes its buffers out as a process ends.

@@ -13,7 +13,7 @@ from ...training.optimization import SCHEDULES
 from ...training.strategies import STRATEGIES
 
 TASKS = ("causal-lm", "masked-lm", "classification")
-PRECISIONS = ("fp32", "tf32", "bf16", "fp16", "fp8")
+PRECISION_NAMES = ("fp32", "tf32", "bf16", "fp16", "fp8")
 Parser = Callable[[str], object]
 
 
@@ -97,7 +97,7 @@ class Config:
     device: str | None = _option(None, _one_of(("cpu", "cuda")), "cuda if there is a GPU, else cpu")
     ranks: int | None = _option(None, _COUNT, "processes to start: one for each GPU")
     strategy: str | None = _option(None, _one_of(STRATEGIES), ", ".join(STRATEGIES))
-    precision: str | None = _option(None, _one_of(PRECISIONS), ", ".join(PRECISIONS))
+    precision: str | None = _option(None, _one_of(PRECISION_NAMES), ", ".join(PRECISION_NAMES))
     activation_checkpointing: bool = _option(False, None, "recompute blocks, to save memory")
     whole_logits: bool = _option(False, None, "compute a language model's logits all at once")
 

@@ -22,18 +22,18 @@ from . import folder, record
 from .data.batches import Batches
 from .data.labels import in_class_order
 from .data.prepare import describe, prepare
-from .data.store import Store
+from .data.store import TokenStore
 from .metrics import Metrics
 from .profiling import Profiler
-from .request import STOP_SIGNALS, Request
-from .source import Source
+from .request import STOP_SIGNALS, JobRequest
+from .source import ModelSource
 
 # fp16 skips a step that overflows and halves its scale. After this many, no scale will do.
-MOST_OVERFLOWS_IN_A_ROW = 30
+MAX_OVERFLOWS_IN_A_ROW = 30
 
 
 class Job:
-    def __init__(self, request: Request, world: World) -> None:
+    def __init__(self, request: JobRequest, world: World) -> None:
         self.request, self.world, self.out = request, world, request.out
         self.signal_received = self.stopped_by = self.saved = self.bad_steps = 0
         self.metrics: Metrics | None = None
@@ -42,7 +42,7 @@ class Job:
         self.resume_from = world.on_first_rank(
             lambda: checkpoint.latest(self.out / folder.CHECKPOINTS)
         )
-        self.source = Source(request.config)
+        self.source = ModelSource(request.config)
         self.config = config = replace(
             request.config,
             revision=self.source.revision,
@@ -121,7 +121,7 @@ class Job:
             epoch=(number + 1) / self.batches.steps_per_epoch,
         )
         self.bad_steps = 0 if math.isfinite(step.gradient_norm) else self.bad_steps + 1
-        if self.bad_steps > (MOST_OVERFLOWS_IN_A_ROW if self.config.precision == "fp16" else 0):
+        if self.bad_steps > (MAX_OVERFLOWS_IN_A_ROW if self.config.precision == "fp16" else 0):
             raise Failed(
                 f"training diverged at step {number + 1}: the loss is {step.loss:.4g} and the "
                 f"gradient norm {step.gradient_norm}. Lower --learning-rate, or add --warmup."
@@ -142,16 +142,16 @@ class Job:
             self._report("eval", loss=loss, accuracy=accuracy)
 
     def _check_data(self) -> tuple[record.Files, record.Files]:
-        data, repeats = describe(self.config.data), self.request.repeats
-        if repeats:
-            record.check_same_data(repeats, data, "Point --data at the original.")
-            if repeats["image"].get("inputs") != record.image()["inputs"]:
+        data, repeated_record = describe(self.config.data), self.request.repeated_record
+        if repeated_record:
+            record.check_same_data(repeated_record, data, "Point --data at the original.")
+            if repeated_record["image"].get("inputs") != record.image()["inputs"]:
                 self._say("the recorded run had another image, so its numbers may differ")
         if self.resume_from:
             record.check_resumable(record.read(self.out), self.config, data, self.out)
         return data, describe(self.config.eval_data)
 
-    def _tokenise(self) -> list[Store]:
+    def _tokenise(self) -> list[TokenStore]:
         root, config, tokenizer = self.out / folder.TOKENS, self.config, self.source.tokenizer
         store = prepare(root / "train", self.data, config, tokenizer)
         if not self.eval_data:

@@ -20,7 +20,7 @@ SECONDS_BETWEEN_LINES = 10
 class Metrics:
     def __init__(self, out: Path, steps_done: int, steps: int, evaluates_first: bool) -> None:
         self.file = (out / NAME).open("a+b")
-        self._forget_after(steps_done, evaluates_first)
+        self._truncate_after(steps_done, evaluates_first)
         self.board: Any = None
         if installed("tensorboard"):
             from torch.utils.tensorboard import SummaryWriter
@@ -50,7 +50,7 @@ class Metrics:
         if self.board:
             self.board.close()
 
-    def _forget_after(self, steps_done: int, evaluates_first: bool) -> None:
+    def _truncate_after(self, steps_done: int, evaluates_first: bool) -> None:
         """Steps past the checkpoint will be taken again, and a kill may have torn the last line."""
         self.file.seek(0)
         kept = 0

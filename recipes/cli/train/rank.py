@@ -12,13 +12,13 @@ from ...errors import BadInput, Failed, NotRun
 from ...ranks.world import join
 from . import folder
 from .job import Job
-from .request import Request
+from .request import JobRequest
 
 # Long enough for the slowest rank to download a model or write a checkpoint.
 TIMEOUT = timedelta(minutes=30)
 
 
-def main(pipe: Connection, request: Request) -> None:
+def main(pipe: Connection, request: JobRequest) -> None:
     answer: int | Exception
     try:
         answer = run(request)
@@ -32,7 +32,7 @@ def main(pipe: Connection, request: Request) -> None:
         pipe.recv()  # Wait to be stopped: leaving would make the other ranks fail too.
 
 
-def run(request: Request) -> int:
+def run(request: JobRequest) -> int:
     world = join(str(request.config.device), TIMEOUT)
     try:
         with folder.claimed(request.out, world):

@@ -11,9 +11,9 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
 @dataclass(frozen=True)
-class Request:
+class JobRequest:
     config: Config
     out: Path
     profile: str | None
-    repeats: dict[str, Any] | None
+    repeated_record: dict[str, Any] | None
     """The record of a run whose data this one must have."""

@@ -13,7 +13,7 @@ import transformers
 from ...errors import BadInput
 from ...files import publish_folder
 from ...models.huggingface import HuggingFace
-from ...models.output_layer import Inseparable, find_output_layer
+from ...models.output_layer import CannotChunk, find_output_layer
 from ...ranks.world import World
 from ...training import storage
 from .config import Config
@@ -23,10 +23,10 @@ HEADS = {
     "masked-lm": "AutoModelForMaskedLM",
     "classification": "AutoModelForSequenceClassification",
 }
-USUAL_LENGTH = 512
+DEFAULT_LENGTH = 512
 
 
-class Source:
+class ModelSource:
     def __init__(self, config: Config) -> None:
         transformers.logging.disable_progress_bar()
         self.config, path = config, Path(config.model)
@@ -44,7 +44,7 @@ class Source:
         positions = getattr(self.architecture, "max_position_embeddings", None) or 2**20
         if "roberta" in self.architecture.model_type:
             positions -= 2  # Its positions are counted from the padding token's number.
-        wanted = self.config.sequence_length or min(USUAL_LENGTH, positions)
+        wanted = self.config.sequence_length or min(DEFAULT_LENGTH, positions)
         if wanted > positions:
             raise BadInput(f"--sequence-length is {wanted}. This model takes {positions} at most.")
         return wanted
@@ -79,7 +79,7 @@ class Source:
         if self.config.task != "classification" and not self.config.whole_logits:
             try:
                 model.output_layer = find_output_layer(model.network, self.sequence_length())
-            except Inseparable as reason:
+            except CannotChunk as reason:
                 say(f"this model's logits are computed whole, which takes more memory: {reason}")
         if self.config.activation_checkpointing:
             newer = getattr(model.network, "activation_checkpointing_enable", None)
@@ -90,12 +90,12 @@ class Source:
     def export(self, classes: Sequence[str], checkpoint: Path, folder: Path) -> None:
         """Reads the weights into a fresh model, so it matters not how they were divided."""
         transformers.logging.set_verbosity_error()  # It has said all this at the first build.
-        model, draft = self.build(classes), folder.with_name(f".{folder.name}.draft")
+        model, temporary = self.build(classes), folder.with_name(f".{folder.name}.draft")
         storage.load({"model": model.state_dict()}, checkpoint, World(torch.device("cpu")))
-        shutil.rmtree(draft, ignore_errors=True)
-        model.network.save_pretrained(draft)
-        self.tokenizer.save_pretrained(draft)
-        publish_folder(draft, folder)
+        shutil.rmtree(temporary, ignore_errors=True)
+        model.network.save_pretrained(temporary)
+        self.tokenizer.save_pretrained(temporary)
+        publish_folder(temporary, folder)
 
     def _commit(self) -> str:
         """The hub's cache keeps each revision in a folder that is named after its commit."""

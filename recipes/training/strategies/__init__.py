@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 class Entry(NamedTuple):
     location: str
     one_process: bool = False
-    least_ranks: int = 1
+    min_ranks: int = 1
     library: str | None = None
     fp8: bool = True
 
@@ -28,11 +28,11 @@ STRATEGIES = {
     "fsdp": Entry("sharded.newest"),
     "fsdp1": Entry("sharded.Fsdp1"),
     "fsdp2": Entry("sharded.Fsdp2"),
-    "hybrid": Entry("sharded.newest_hybrid", least_ranks=4),
-    "tensor": Entry("tensor.Tensor", least_ranks=2, fp8=False),
-    "fsdp-tensor": Entry("tensor.FsdpTensor", least_ranks=4, fp8=False),
-    "pipeline": Entry("pipeline.Pipeline", least_ranks=2),
-    "expert": Entry("expert.Expert", least_ranks=2),
+    "hybrid": Entry("sharded.newest_hybrid", min_ranks=4),
+    "tensor": Entry("tensor.Tensor", min_ranks=2, fp8=False),
+    "fsdp-tensor": Entry("tensor.FsdpTensor", min_ranks=4, fp8=False),
+    "pipeline": Entry("pipeline.Pipeline", min_ranks=2),
+    "expert": Entry("expert.Expert", min_ranks=2),
 }
 
 

@@ -51,7 +51,7 @@ class Strategy:
         """The optimizer that holds this rank's state."""
         return self.optimizer
 
-    def holding_gradients_back(self) -> AbstractContextManager[object]:
+    def no_sync(self) -> AbstractContextManager[object]:
         """While this is active, a backward pass need not talk to other ranks."""
         return nullcontext()
 
@@ -63,13 +63,13 @@ class Strategy:
         with self.precision.forward(self.world.device):
             return Score(*self.module(batch))
 
-    def accumulate(self, parts: list[Batch], weight: float) -> torch.Tensor:
+    def accumulate(self, micro_batches: list[Batch], weight: float) -> torch.Tensor:
         """Leaves the gradient of `weight` times the summed loss, and returns that sum."""
         total = torch.zeros((), device=self.world.device)
-        for part in parts:
-            with nullcontext() if part is parts[-1] else self.holding_gradients_back():
+        for micro_batch in micro_batches:
+            with nullcontext() if micro_batch is micro_batches[-1] else self.no_sync():
                 with record_function("forward"):
-                    loss = self.forward(part).loss.sum()
+                    loss = self.forward(micro_batch).loss.sum()
                 with record_function("backward"):
                     self.scaler.scale(loss * weight).backward()
             total += loss.detach()
@@ -80,11 +80,11 @@ class Strategy:
         for group in self.optimizer.param_groups:
             group["lr"] = learning_rate
         scale = self.scaler.get_scale()
-        gate = _Gate(self._gradient_norm(), lambda norm: self._apply(norm, scale))
-        self.scaler.step(gate)
+        adapter = _ScalerAdapter(self._gradient_norm(), lambda norm: self._apply(norm, scale))
+        self.scaler.step(adapter)
         self.scaler.update()
         self.module.zero_grad()
-        return float(gate.norm)
+        return float(adapter.norm)
 
     def footprint(self) -> Footprint:
         states = self.local_optimizer().state.values()
@@ -120,7 +120,7 @@ class Strategy:
                     "exp_avg": torch.zeros_like(weight),
                     "exp_avg_sq": torch.zeros_like(weight),
                 }
-        return {"model": without_extras(self.model.state_dict()), "optimizer": moments}
+        return {"model": without_extra_state(self.model.state_dict()), "optimizer": moments}
 
     def restore(self, state: State) -> None:
         """Takes `state` back once it is filled. Here it holds the live tensors themselves."""
@@ -149,12 +149,12 @@ class Strategy:
         self.optimizer.step()
 
 
-def without_extras(weights: State) -> State:
+def without_extra_state(weights: State) -> State:
     """Leaves out FP8's scaling history, which has no fixed shape and is rebuilt in a step."""
     return {name: value for name, value in weights.items() if not name.endswith("_extra_state")}
 
 
-class _Gate(torch.optim.Optimizer):
+class _ScalerAdapter(torch.optim.Optimizer):
     """Shows the gradient scaler the norm over all ranks, in place of one rank's gradients.
 
     An overflow anywhere makes the norm infinite everywhere. So all ranks skip the same steps, and

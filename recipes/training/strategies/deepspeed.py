@@ -14,7 +14,7 @@ from ...errors import Failed, NotRun
 from ...models.base import Batch, Score
 from .. import storage
 from ..memory import Footprint, bytes_held
-from ..precision import FIRST_SCALE
+from ..precision import INITIAL_SCALE
 from .base import Strategy
 
 
@@ -42,7 +42,7 @@ class Stage1(Strategy):
                 "bf16": {"enabled": half == torch.bfloat16},
                 "fp16": {
                     "enabled": half == torch.float16,
-                    "initial_scale_power": int(math.log2(FIRST_SCALE)),
+                    "initial_scale_power": int(math.log2(INITIAL_SCALE)),
                 },
                 "steps_per_print": 2**62,
             },
@@ -59,12 +59,14 @@ class Stage1(Strategy):
         with self.precision.forward(self.world.device, autocast=False):
             return Score(*self.module(batch))
 
-    def accumulate(self, parts: list[Batch], weight: float) -> torch.Tensor:
+    def accumulate(self, micro_batches: list[Batch], weight: float) -> torch.Tensor:
         total = torch.zeros((), device=self.world.device)
-        for part in parts:
-            loss = self.forward(part).loss.sum()
-            self.module.backward(loss * weight * len(parts))  # The engine takes the parts' mean.
-            if part is not parts[-1]:
+        for micro_batch in micro_batches:
+            loss = self.forward(micro_batch).loss.sum()
+            self.module.backward(
+                loss * weight * len(micro_batches)
+            )  # The engine takes the parts' mean.
+            if micro_batch is not micro_batches[-1]:
                 self.module.step()  # Only counts. The last one, in `update`, applies.
             total += loss.detach()
         return total

@@ -15,7 +15,7 @@ from .base import Strategy
 
 class Expert(Strategy):
     def parallelise(self) -> nn.Module:
-        mixtures = [part for part in self.model.modules() if isinstance(part, Mixture)]
+        mixtures = [layer for layer in self.model.modules() if isinstance(layer, Mixture)]
         if not mixtures:
             raise NotRun("this model has no experts that can be spread over ranks")
         for mixture in mixtures:
@@ -27,8 +27,8 @@ class Expert(Strategy):
     def copies(self, parameter: torch.Tensor) -> int:
         return 1 if parameter in self.own else self.world.size
 
-    def accumulate(self, parts: list[Batch], weight: float) -> torch.Tensor:
-        loss = super().accumulate(parts, weight)
+    def accumulate(self, micro_batches: list[Batch], weight: float) -> torch.Tensor:
+        loss = super().accumulate(micro_batches, weight)
         for parameter, gradient in self.gradients():
             if parameter not in self.own:  # An expert has already seen every rank's tokens.
                 self.world.sum(gradient)
@@ -73,9 +73,9 @@ class _Exchange(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, rows: torch.Tensor, sent: list[int], received: list[int]) -> torch.Tensor:
-        ctx.way_back = received, sent
+        ctx.backward_splits = received, sent
         return _exchange(rows, sent, received)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        return _exchange(gradient, *ctx.way_back), None, None
+        return _exchange(gradient, *ctx.backward_splits), None, None

@@ -24,7 +24,7 @@ class Pipeline(Strategy):
         if self.model.size.layers < self.world.size:
             raise NotRun(f"{self.model.size.layers} layers do not fill {self.world.size} stages")
         self.data_rank, self.data_ranks = 0, 1
-        self.micro_batches = self.optimization.accumulation * self.world.size
+        self.micro_batch_count = self.optimization.accumulation * self.world.size
         self.schedule: Any = None
         self.model.keep_stage(self.world.rank, self.world.size)
         return _Stage(self.model, self.precision).to(self.world.device)
@@ -32,9 +32,10 @@ class Pipeline(Strategy):
     def copies(self, parameter: torch.Tensor) -> int:
         return 1
 
-    def accumulate(self, parts: list[Batch], weight: float) -> torch.Tensor:
+    def accumulate(self, micro_batches: list[Batch], weight: float) -> torch.Tensor:
         tokens, labels = (
-            torch.cat([part[key] for part in parts]) for key in ("input_ids", "labels")
+            torch.cat([micro_batch[key] for micro_batch in micro_batches])
+            for key in ("input_ids", "labels")
         )
         self.schedule = self.schedule or self._make_schedule(tokens)
         self.factor = float(self.scaler.scale(torch.tensor(weight, device=self.world.device)))
@@ -60,7 +61,7 @@ class Pipeline(Strategy):
         world, stage_options, options = self.world, dict[str, Any](), dict[str, Any]()
         shapes = inspect.signature(PipelineStage).parameters.get("input_args")
         if shapes and shapes.default is shapes.empty:  # Older torch cannot infer them.
-            stage_options = self._examples(tokens.chunk(self.micro_batches)[0])
+            stage_options = self._examples(tokens.chunk(self.micro_batch_count)[0])
         # Older torch waits for only one of a send and a receive, so its 1F1B deadlocks on gloo.
         interleaves = world.on_gpu or hasattr(schedules, "_wait_batch_p2p")
         kind = schedules.Schedule1F1B if interleaves else schedules.ScheduleGPipe
@@ -70,7 +71,7 @@ class Pipeline(Strategy):
         if not world.on_gpu:
             # A warm-up that only NCCL needs. In torch 2.9 its sizes differ, which aborts gloo.
             vars(stage)["_get_init_p2p_neighbors_ops"] = list
-        return kind(stage, self.micro_batches, loss_fn=self._loss, **options)
+        return kind(stage, self.micro_batch_count, loss_fn=self._loss, **options)
 
     def _examples(self, tokens: torch.Tensor) -> dict[str, Any]:
         hidden = torch.zeros(*tokens.shape, self.model.size.width, device=self.world.device)

@@ -39,7 +39,7 @@ class Ddp(Strategy):
         device_ids = [self.world.device] if self.world.on_gpu else None
         return DistributedDataParallel(super().parallelise(), device_ids=device_ids)
 
-    def holding_gradients_back(self) -> AbstractContextManager[object]:
+    def no_sync(self) -> AbstractContextManager[object]:
         return self.module.no_sync()
 
 

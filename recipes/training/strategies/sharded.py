@@ -15,7 +15,7 @@ from ...errors import NotRun
 from ...models.base import Model
 from ...ranks.renamed import reduce_scatter
 from ...ranks.world import World
-from .base import State, Strategy, without_extras
+from .base import State, Strategy, without_extra_state
 
 
 class Fsdp1(Strategy):
@@ -46,7 +46,7 @@ class Fsdp1(Strategy):
         no_cuda = mock.patch.multiple("torch.cuda", synchronize=mock.Mock(), memory_summary=str)
         with nullcontext() if self.world.on_gpu else no_cuda:
             weights, optimizer = state_dict.get_state_dict(self.module, self.optimizer)
-        return {"model": without_extras(weights), "optimizer": optimizer["state"]}
+        return {"model": without_extra_state(weights), "optimizer": optimizer["state"]}
 
     def restore(self, state: State) -> None:
         # Not set_state_dict: in older torch it trips over tied weights.
@@ -60,8 +60,8 @@ class Fsdp1(Strategy):
 
 class Fsdp2(Strategy):
     def parallelise(self) -> nn.Module:
-        if obstacle := fsdp2_obstacle(self.world):
-            raise NotRun(obstacle)
+        if skip_reason := fsdp2_skip_reason(self.world):
+            raise NotRun(skip_reason)
         mesh = self.mesh()
         policy = fsdp.MixedPrecisionPolicy(self.precision.dtype, reduce_dtype=torch.float32)
         self.units: list[Any] = [*self.model.blocks(), self.model]
@@ -92,23 +92,28 @@ class Hybrid2(Fsdp2):
 
 
 def newest(model: Model, world: World, *settings: Any) -> Strategy:
-    return (Fsdp1 if fsdp2_obstacle(world) else Fsdp2)(model, world, *settings)
+    return (Fsdp1 if fsdp2_skip_reason(world) else Fsdp2)(model, world, *settings)
 
 
 def newest_hybrid(model: Model, world: World, *settings: Any) -> Strategy:
-    return (Hybrid1 if fsdp2_obstacle(world) else Hybrid2)(model, world, *settings)
+    return (Hybrid1 if fsdp2_skip_reason(world) else Hybrid2)(model, world, *settings)
 
 
-def fsdp2_obstacle(world: World) -> str | None:
+def fsdp2_skip_reason(world: World) -> str | None:
     """All ranks must ask together."""
     if not hasattr(fsdp, "fully_shard"):
         return f"torch {torch.__version__} has no torch.distributed.fsdp.fully_shard"
-    if world.on_gpu or (hasattr(torch.cpu.Stream, "record_event") and not _gloo_adds(world)):
+    if world.on_gpu or (
+        hasattr(torch.cpu.Stream, "record_event") and not _gloo_sums_instead_of_averaging(world)
+    ):
         return None
     return f"FSDP2 does not work on gloo in torch {torch.__version__}"
 
 
-def _gloo_adds(world: World) -> bool:
+fsdp2_obstacle = fsdp2_skip_reason  # Users' recipes may import it by this name.
+
+
+def _gloo_sums_instead_of_averaging(world: World) -> bool:
     """Before torch 2.9 it silently does when asked to average, so FSDP2's gradients are wrong."""
     result = torch.zeros(1)
     reduce_scatter(result, torch.ones(world.size), dist.ReduceOp.AVG)

@@ -12,14 +12,14 @@ from ....models.base import IGNORED, Batch, seeded
 from ....training.fp8 import ALIGNMENT
 from ..config import Config
 from .shuffle import shuffled
-from .store import Example, Store
+from .store import Example, TokenStore
 
 MASKED_SHARE = 0.15
 
 
 class Batches:
     def __init__(
-        self, store: Store, config: Config, tokenizer: Any, classes: Sequence[str]
+        self, store: TokenStore, config: Config, tokenizer: Any, classes: Sequence[str]
     ) -> None:
         self.store, self.config, self.tokenizer = store, config, tokenizer
         self.steps_per_epoch = -(-len(store) // config.batch_size)
@@ -64,18 +64,18 @@ class Batches:
         return batch
 
     def _pad(self, rows: Sequence[Sequence[int]], filler: int) -> torch.Tensor:
-        width = -(-max(1, *map(len, rows)) // ALIGNMENT) * ALIGNMENT
-        width = min(width, self.config.sequence_length or width)
-        return torch.tensor([[*row, *[filler] * (width - len(row))] for row in rows])
+        length = -(-max(1, *map(len, rows)) // ALIGNMENT) * ALIGNMENT
+        length = min(length, self.config.sequence_length or length)
+        return torch.tensor([[*row, *[filler] * (length - len(row))] for row in rows])
 
     def _masked(self, tokens: torch.Tensor, random: torch.Generator) -> Batch:
         """As BERT: of the chosen tokens, 80% are masked, 10% replaced and 10% kept."""
-        draw, fate = torch.rand(2, *tokens.shape, generator=random)
+        draw, action = torch.rand(2, *tokens.shape, generator=random)
         special = torch.isin(tokens, torch.tensor(self.tokenizer.all_special_ids))
         draw[special] = 2
         # Even the shortest row gets one target.
         chosen = ((draw < MASKED_SHARE) | (draw == draw.amin(1, keepdim=True))) & ~special
-        strangers = torch.randint(len(self.tokenizer), tokens.shape, generator=random)
-        inputs = torch.where(chosen & (fate < 0.9), strangers, tokens)
-        inputs[chosen & (fate < 0.8)] = self.tokenizer.mask_token_id
+        random_tokens = torch.randint(len(self.tokenizer), tokens.shape, generator=random)
+        inputs = torch.where(chosen & (action < 0.9), random_tokens, tokens)
+        inputs[chosen & (action < 0.8)] = self.tokenizer.mask_token_id
         return {"input_ids": inputs, "labels": tokens.masked_fill(~chosen, IGNORED)}

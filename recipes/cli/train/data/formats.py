@@ -11,7 +11,7 @@ from typing import Any
 
 from ....errors import BadInput
 from ....machine import installed
-from .lines import LONGEST_LINE, read_lines
+from .lines import MAX_LINE_LENGTH, read_lines
 
 Records = Iterator[tuple[int, list[object]]]
 DELIMITERS = ",;\t|"
@@ -43,7 +43,7 @@ def read_json_lines(path: Path, columns: Sequence[str], encoding: str) -> Record
 
 
 def read_table(path: Path, columns: Sequence[str], encoding: str) -> Records:
-    csv.field_size_limit(LONGEST_LINE)
+    csv.field_size_limit(MAX_LINE_LENGTH)
     lines = read_lines(path, encoding)
     skipped, head = 0, list[str]()
     for line in lines:
@@ -104,12 +104,12 @@ READERS: dict[str, Callable[[Path, Sequence[str], str], Records]] = {
 def _find_header(head: list[str], columns: Sequence[str]) -> tuple[int, str]:
     """The first line that names most of the columns, and the delimiter by which it does."""
 
-    def merit(candidate: tuple[int, str]) -> tuple[int, int, int]:
+    def rank_header(candidate: tuple[int, str]) -> tuple[int, int, int]:
         index, delimiter = candidate
-        cells = [_plain(cell) for cell in _cells(head[index], delimiter)]
-        return sum(_plain(column) in cells for column in columns), -index, len(cells)
+        cells = [_normalised(cell) for cell in _cells(head[index], delimiter)]
+        return sum(_normalised(column) in cells for column in columns), -index, len(cells)
 
-    return max(((index, one) for index in range(len(head)) for one in DELIMITERS), key=merit)
+    return max(((index, one) for index in range(len(head)) for one in DELIMITERS), key=rank_header)
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
@@ -137,7 +137,7 @@ def _locate(columns: Sequence[str], names: Sequence[str], place: str) -> list[in
     places = []
     for column in columns:
         found = [at for at, name in enumerate(names) if name == column] or [
-            at for at, name in enumerate(names) if _plain(name) == _plain(column)
+            at for at, name in enumerate(names) if _normalised(name) == _normalised(column)
         ]
         if len(found) > 1:
             raise BadInput(f"{place}: {len(found)} columns are named {column!r}. Rename one.")
@@ -148,7 +148,7 @@ def _locate(columns: Sequence[str], names: Sequence[str], place: str) -> list[in
     return places
 
 
-def _plain(name: str) -> str:
+def _normalised(name: str) -> str:
     return re.sub(r"[\s_-]+", " ", name).strip().casefold()
 
 

@@ -8,8 +8,8 @@ from itertools import islice
 from ....errors import BadInput
 from .rows import Row
 
-MOST_LABELS = 1_000_000
-MOST_NOTES = 5
+MAX_LABELS = 1_000_000
+MAX_NOTES = 5
 
 
 class Labels:
@@ -20,7 +20,7 @@ class Labels:
         self.closed = bool(known)
         self.numbers = {name.casefold(): number for number, name in enumerate(known)}
         self.spellings = set(known)
-        self.lone: dict[int, str] = {}
+        self.seen_once: dict[int, str] = {}
         """The place of each label that only one row has had."""
 
     def number(self, row: Row) -> int:
@@ -29,20 +29,20 @@ class Labels:
         number = self.numbers.get(row.label.casefold())
         if number is None:
             number = self._add(row.label, row.place)
-            self.lone[number] = row.place
+            self.seen_once[number] = row.place
         else:
-            self.lone.pop(number, None)
+            self.seen_once.pop(number, None)
             if row.label not in self.spellings:
                 _note(f"{row.place}: {row.label!r} counts as {self.names[number]!r}")
         self.spellings.add(row.label)
         return number
 
-    def point_out_strays(self) -> None:
+    def warn_of_rare_labels(self) -> None:
         """A typo or a row of totals makes a class of its own, and only its rarity shows it."""
-        for number, place in islice(self.lone.items(), MOST_NOTES):
+        for number, place in islice(self.seen_once.items(), MAX_NOTES):
             _note(f"{place}: only this row has the label {self.names[number]!r}. Is it a mistake?")
-        if len(self.lone) > MOST_NOTES:
-            _note(f"{len(self.lone) - MOST_NOTES:,} more labels have only one row")
+        if len(self.seen_once) > MAX_NOTES:
+            _note(f"{len(self.seen_once) - MAX_NOTES:,} more labels have only one row")
 
     def _add(self, label: str, place: str) -> int:
         if self.closed:
@@ -50,8 +50,8 @@ class Labels:
                 f"{place}: the label {label!r} is not in the training data. "
                 "Correct it, or add rows with it to --data."
             )
-        if len(self.names) == MOST_LABELS:
-            raise BadInput(f"{place}: there are over {MOST_LABELS:,} labels. Check --label-column.")
+        if len(self.names) == MAX_LABELS:
+            raise BadInput(f"{place}: there are over {MAX_LABELS:,} labels. Check --label-column.")
         self.numbers[label.casefold()] = len(self.names)
         self.names.append(label)
         return len(self.names) - 1

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ....errors import BadInput
 
-LONGEST_LINE = 2**24
+MAX_LINE_LENGTH = 2**24
 # UTF-32's mark begins with UTF-16's, so it comes first.
 MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -31,7 +31,7 @@ def read_lines(path: Path, encoding: str) -> Iterator[str]:
             encoding = next((e for mark, e in MARKS.items() if start.startswith(mark)), encoding)
             # Bad bytes are let through, to be reported with their line.
             text = io.TextIOWrapper(raw, encoding, errors="surrogateescape")
-            while line := text.readline(LONGEST_LINE + 1):
+            while line := text.readline(MAX_LINE_LENGTH + 1):
                 number += 1
                 _check(line, f"{path}:{number}", encoding)
                 # Joined files have a mark in the middle. Old DOS tools end a file with Ctrl-Z.
@@ -42,8 +42,8 @@ def read_lines(path: Path, encoding: str) -> Iterator[str]:
 
 
 def _check(line: str, place: str, encoding: str) -> None:
-    if len(line) > LONGEST_LINE:
-        raise BadInput(f"{place}: the line has over {LONGEST_LINE:,} characters. Split it.")
+    if len(line) > MAX_LINE_LENGTH:
+        raise BadInput(f"{place}: the line has over {MAX_LINE_LENGTH:,} characters. Split it.")
     if found := NOT_TEXT.search(line):
         likely = "utf-16-le" if "\0" in line else "cp1252"
         raise BadInput(

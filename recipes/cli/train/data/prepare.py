@@ -28,7 +28,7 @@ def prepare(
     config: Config,
     tokenizer: Any,
     known_labels: Sequence[str] = (),
-) -> store.Store:
+) -> store.TokenStore:
     paths = [file["path"] for file in files]
     source = {name: getattr(config, name) for name in (*fixed_options(), "revision")} | {
         "checksums": [file["sha256"] for file in files],
@@ -44,8 +44,8 @@ def prepare(
         ) as rows:
             examples = TOKENISERS[config.task](rows, tokenizer, config.sequence_length or 0, labels)
             store.write(folder, source, examples, labels.names)
-        labels.point_out_strays()
-    prepared = store.Store(folder)
+        labels.warn_of_rare_labels()
+    prepared = store.TokenStore(folder)
     if len(prepared) == 0:
         raise BadInput(f"{paths[0]}:1: the text yields too few tokens to train on. Add more.")
     if len(names := prepared.about["labels"]) == 1:

@@ -19,7 +19,7 @@ class Example(NamedTuple):
     label: int = 0
 
 
-class Store:
+class TokenStore:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.about = json.loads((folder / "about.json").read_text())
@@ -44,7 +44,7 @@ class Store:
 def holds(folder: Path, source: object) -> bool:
     """Whether the folder was made from this source, by this version."""
     try:
-        about = Store(folder).about
+        about = TokenStore(folder).about
     except (OSError, ValueError):
         return False
     return all(about.get(key) == value for key, value in (FORMAT | {"source": source}).items())
@@ -52,17 +52,17 @@ def holds(folder: Path, source: object) -> bool:
 
 def write(folder: Path, source: object, examples: Iterable[Example], labels: list[str]) -> None:
     """`labels` is stored after the examples are consumed, so it may grow meanwhile."""
-    draft, count = folder.with_name(f"{folder.name}.draft"), 0
-    draft.mkdir(parents=True, exist_ok=True)
+    temporary, count = folder.with_name(f"{folder.name}.draft"), 0
+    temporary.mkdir(parents=True, exist_ok=True)
     try:
-        with (draft / "index").open("wb") as index, (draft / "tokens").open("wb") as data:
+        with (temporary / "index").open("wb") as index, (temporary / "tokens").open("wb") as data:
             for example in examples:
                 start = data.tell()
                 size = data.write(array("i", example.tokens))
                 index.write(ENTRY.pack(start, size, example.label))
                 count += 1
         about: dict[str, Any] = {"source": source, "examples": count, "labels": labels}
-        (draft / "about.json").write_text(json.dumps(FORMAT | about))
-        publish_folder(draft, folder)
+        (temporary / "about.json").write_text(json.dumps(FORMAT | about))
+        publish_folder(temporary, folder)
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(temporary, ignore_errors=True)

@@ -22,5 +22,5 @@ def speed_with_a_delay(trial):
 
 @recipe()
 def speed_on_every_rank(trial):
-    with patch.object(speed, "MOST_CALLS", 1):
+    with patch.object(speed, "MAX_CALLS", 1):
         return speed._measure(trial, trial.world)

@@ -10,7 +10,7 @@ from kiln_recipes import recipe
 from kiln_recipes.cli.train.command import place
 from kiln_recipes.cli.train.config import from_values
 from kiln_recipes.cli.train.job import Job
-from kiln_recipes.cli.train.request import Request
+from kiln_recipes.cli.train.request import JobRequest
 from kiln_recipes.errors import BadInput, Failed, NotRun
 from kiln_recipes.models.chunk_kernels import Kernels
 from kiln_recipes.training.trainer import Trainer
@@ -48,7 +48,7 @@ def attempt(options, world):
             patch.object(Trainer, "step", interrupted),
             patch.object(Kernels, "rows", lambda *_: 7),
         ):
-            job = Job(Request(config, out, None, None), world)
+            job = Job(JobRequest(config, out, None, None), world)
             whole = config.whole_logits or config.task == "classification"
             assert (job.trainer.model.output_layer is None) == whole
             return job.run()

@@ -14,30 +14,30 @@ from typing import Any
 
 from ..errors import EXPECTED, report
 from ..network import interface_of
-from .links import Link, NodeTrouble, await_others, reach_first
-from .nodes import PATIENCE, Nodes, described_by
+from .links import Link, NodeFailure, accept_nodes, connect_to_leader
+from .nodes import TIMEOUT_VARIABLE, Nodes, nodes_from_environment
 
 POLL_SECONDS = 0.1
-PARTING_SECONDS = 5
+LEAVE_SECONDS = 5
 
 
-class Crew:
+class NodeGroup:
     def __init__(self, nodes: Nodes | None = None) -> None:
         """Waits for all nodes to meet. If they do not, the first `gather` says why."""
         self.nodes = nodes = nodes or Nodes()
         self._links: list[Link] = []
         self._values: list[deque[Any]] = [deque() for _ in range(nodes.count)]
-        self._trouble: str | None = None
+        self._failure: str | None = None
         self._status: int | None = None
-        self._news = threading.Condition()
+        self._changed = threading.Condition()
         try:
             if nodes.number > 0:
-                self._links.append(reach_first(nodes))
+                self._links.append(connect_to_leader(nodes))
             elif nodes.count > 1:
-                for link in await_others(nodes):
+                for link in accept_nodes(nodes):
                     self._links.append(link)
-        except NodeTrouble as trouble:
-            self._announce({"trouble": str(trouble)})
+        except NodeFailure as error:
+            self._broadcast({"trouble": str(error)})
         self._listeners = [
             threading.Thread(target=self._listen, args=(link,), daemon=True) for link in self._links
         ]
@@ -45,7 +45,7 @@ class Crew:
             listener.start()
 
     @property
-    def leads(self) -> bool:
+    def is_leader(self) -> bool:
         return self.nodes.number == 0
 
     @property
@@ -55,20 +55,20 @@ class Crew:
 
     def gather(self, value: Any) -> list[Any]:
         """Every node's value, which must suit JSON. Raises NodeTrouble if one will never come."""
-        self._announce({"node": self.nodes.number, "value": value})
-        with self._news:
-            self._news.wait_for(lambda: all(self._values) or self._trouble)
+        self._broadcast({"node": self.nodes.number, "value": value})
+        with self._changed:
+            self._changed.wait_for(lambda: all(self._values) or self._failure)
             if not all(self._values):
-                raise NodeTrouble(self._trouble)
+                raise NodeFailure(self._failure)
             return [values.popleft() for values in self._values]
 
     def check(self) -> None:
-        if self._trouble:
-            raise NodeTrouble(self._trouble)
+        if self._failure:
+            raise NodeFailure(self._failure)
 
-    def early_values(self) -> list[Any]:
+    def pending_values(self) -> list[Any]:
         """What other nodes have already given to the next `gather`."""
-        with self._news:
+        with self._changed:
             return [values[0] for values in self._values if values]
 
     @contextmanager
@@ -83,7 +83,7 @@ class Crew:
             reservation.bind(("", 0))
             port = self.gather(reservation.getsockname()[1])[0]
             link = self._links[0]
-            address = link.here if self.leads else link.there
+            address = link.local_address if self.is_leader else link.peer_address
             host = f"[{address}]" if ":" in address else address
             variables = {
                 "KILN_RENDEZVOUS": f"tcp://{host}:{port}",
@@ -91,47 +91,48 @@ class Crew:
                 "MASTER_PORT": str(port),
             }
             # gloo would go by the host's name, which in a container is often loopback or unknown.
-            if not os.getenv("GLOO_SOCKET_IFNAME") and (name := interface_of(link.here)):
+            if not os.getenv("GLOO_SOCKET_IFNAME") and (name := interface_of(link.local_address)):
                 variables["GLOO_SOCKET_IFNAME"] = name
             yield variables
 
-    def give_up(self, reason: str) -> None:
+    def abort(self, reason: str) -> None:
         who = f"node {self.nodes.number} ({socket.gethostname()})"
-        self._announce({"trouble": f"{who} gave up: {reason}"})
+        self._broadcast({"trouble": f"{who} gave up: {reason}"})
 
-    def part(self, status: int) -> int:
+    def leave(self, status: int) -> int:
         """Node 0's exit status, for all. Others wait for it, and it comes after node 0's output.
 
         A scheduler may kill the whole job as soon as one node fails.
         """
-        if self.leads:
-            self._announce({"status": status})
+        if self.is_leader:
+            self._broadcast({"status": status})
         for listener in self._listeners:
-            listener.join(PARTING_SECONDS / len(self._listeners) if self.leads else None)
+            listener.join(LEAVE_SECONDS / len(self._listeners) if self.is_leader else None)
         for link in self._links:
             link.close()
         return (status or 1) if self._status is None else self._status
 
-    def _announce(self, message: dict[str, Any], source: Link | None = None) -> None:
+    def _broadcast(self, message: dict[str, Any], source: Link | None = None) -> None:
         for link in self._links:
             if link is not source:
                 link.send(message)
-        with self._news:
+        with self._changed:
             if "value" in message and message["node"] < self.nodes.count:
                 self._values[message["node"]].append(message["value"])
-            self._trouble = self._trouble or message.get("trouble")
+            self._failure = self._failure or message.get("trouble")
             self._status = message.get("status", self._status)
-            self._news.notify_all()
+            self._changed.notify_all()
 
     def _listen(self, link: Link) -> None:
         try:
-            while self.leads or self._status is None:
+            while self.is_leader or self._status is None:
                 if message := link.receive():
-                    self._announce(message, link)
+                    self._broadcast(message, link)
         except TimeoutError:
             cause = (
-                f"it was silent for {self.nodes.silence} s, so its host or the network is "
-                f"probably down, or it is frozen. Check that host; {PATIENCE} sets the limit"
+                f"it was silent for {self.nodes.silence_seconds} s, so its host or the network is "
+                "probably down, or it is frozen. Check that host; "
+                f"{TIMEOUT_VARIABLE} sets the limit"
             )
         except (OSError, ValueError):
             cause = (
@@ -140,16 +141,16 @@ class Crew:
             )
         else:
             return
-        self._announce({"trouble": f"{link.name} was lost: {cause}."}, link)
+        self._broadcast({"trouble": f"{link.name} was lost: {cause}."}, link)
 
 
-def together(work: Callable[[Crew], int]) -> int:
+def run_on_each_node(work: Callable[[NodeGroup], int]) -> int:
     """Does `work` on each node that the environment describes, and ends with one exit status."""
-    crew = Crew(described_by(os.environ))
+    group = NodeGroup(nodes_from_environment(os.environ))
     try:
-        status = work(crew)
+        status = work(group)
     except EXPECTED as error:
         status = report(error)
-        crew.give_up(str(error))
+        group.abort(str(error))
     sys.stdout.flush()
-    return crew.part(status)
+    return group.leave(status)
