@@ -1,6 +1,6 @@
-"""Training recipes: they certify the image that they run in, and people train with them.
+"""Training recipes. The same code certifies the image that it runs in, and trains users' models.
 
-What a recipe needs to declare itself is exported here. Importing it does not import torch.
+This module exports what is needed to write a recipe. Importing it does not import torch.
 """
 
 from .errors import Failed, NotRun

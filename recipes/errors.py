@@ -1,4 +1,4 @@
-"""The ways in which work ends early. Each message gives a cause and, where there is one, a fix."""
+"""The expected errors. Each message gives a cause and, where there is one, a fix."""
 
 import sys
 

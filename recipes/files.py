@@ -26,7 +26,7 @@ def write_atomically(path: Path, text: str) -> None:
 
 
 def publish_folder(temporary: Path, folder: Path) -> None:
-    """Gives a finished draft its name. An older folder of that name goes only afterwards."""
+    """Renames a finished temporary folder to `folder`, and only then deletes the old one."""
     for path in (*temporary.rglob("*"), temporary):
         _sync(path)
     former = folder.with_name(f".{folder.name}.former")

@@ -13,13 +13,13 @@ from typing import NoReturn
 
 
 def exit_with(work: Callable[[], int]) -> NoReturn:
-    """Exit handlers that `work` registers still run."""
+    """Runs `work` and exits with its status. Exit handlers that it registers still run."""
     status: int | None = None
 
     @atexit.register  # The first to be registered is the last to run.
     def skip_teardown() -> None:
         torch = sys.modules.get("torch")
-        # GPU ranks use NCCL, and a profiler writes its buffers out as they end.
+        # GPU ranks exit normally: they do not use gloo, and a profiler flushes at exit.
         if status is not None and torch and not torch.cuda.is_initialized():
             for stream in (sys.stdout, sys.stderr):
                 with suppress(OSError):

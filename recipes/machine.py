@@ -1,4 +1,4 @@
-"""What hardware and software this is. torch is asked in a process of its own: it may be broken."""
+"""Detects hardware and software. torch is queried in a subprocess, because it may be broken."""
 
 import importlib.metadata
 import importlib.util
@@ -87,7 +87,7 @@ def ask_torch() -> Machine:
     versions = {"torch": str(torch.__version__)}
     if torch.version.cuda:
         versions["cuda"] = torch.version.cuda
-        # A broken library is for its recipe to report, with the cause.
+        # Ignore a broken library here: its own recipe reports it, with the cause.
         with suppress(Exception):
             if packed := torch.backends.cudnn.version():
                 versions["cudnn"] = cudnn_version(packed)

@@ -1,1 +1,1 @@
-"""The built-in recipes. Each file here is found by itself."""
+"""The built-in recipes. Every file here is discovered automatically."""

@@ -14,7 +14,7 @@ from ..training.trainer import Trainer
 
 @recipe()
 def amp(trial: Trial) -> str:
-    """bf16 and fp16 track fp32, products really run in them, and an overflow is survived."""
+    """bf16 and fp16 match fp32, matmuls really use them, and training survives an overflow."""
     world, workload = trial.world, trial.sized(cpu=wide.SMALL, gpu=wide.LARGE)
     findings, skip_reasons = [], []
     for name in ("bf16", "fp16"):
@@ -50,12 +50,12 @@ def _check_overflow(trial: Trial, trainer: Trainer, workload: wide.Wide) -> str:
     scaler, ranks = trainer.strategy.scaler, trial.world.size
     before, scale = _weights(trainer), scaler.get_scale()
     batch = workload.batch(0, ranks)
-    batch["features"][-1] *= 1e6  # Beyond fp16's 65,504, in the last rank's rows alone.
+    batch["features"][-1] *= 1e6  # Overflows fp16, on the last rank only.
     overflow = trainer.step(batch)
     advice = "The gradient scaler does not work: look for a package that patches it."
     trial.require(
         not math.isfinite(overflow.gradient_norm),
-        f"inputs of 1e6 gave a gradient norm of {overflow.gradient_norm:.3g}, which fp16 cannot.",
+        f"inputs of 1e6 gave a gradient norm of {overflow.gradient_norm:.3g}, not an overflow.",
     )
     trial.require(
         torch.equal(before, _weights(trainer)), f"an overflow changed the weights. {advice}"

@@ -15,7 +15,7 @@ from ..suite.operators import Operators
 from ..suite.oracle import check_against_float64
 from ..training.precision import PRECISIONS
 
-# Each backend's word in torch.backends.cuda's switches, which the CPU obeys too.
+# Each backend's name in torch.backends.cuda.enable_*_sdp. These switches apply to the CPU too.
 SWITCHES = {"math": "math", "efficient": "mem_efficient", "flash": "flash", "cudnn": "cudnn"}
 NO_KERNEL = "No available kernel|No viable backend"
 
@@ -95,7 +95,7 @@ def _backend_that_runs(inputs: list[torch.Tensor]) -> str:
 
 @contextmanager
 def _only(backend: str) -> Iterator[None]:
-    """As torch.nn.attention.sdpa_kernel, which the oldest bases lack."""
+    """Enables only this backend, like torch.nn.attention.sdpa_kernel, which older torch lacks."""
     cuda = torch.backends.cuda
     words = [word for word in SWITCHES.values() if hasattr(cuda, f"enable_{word}_sdp")]
     before = {word: getattr(cuda, f"{word}_sdp_enabled")() for word in words}

@@ -14,11 +14,11 @@ from ..suite.parity import compare, reference, train, trainer_for
 
 @recipe(seconds=600)
 def compile(trial: Trial) -> str:
-    """Blocks compiled by Inductor train as they do uncompiled."""
+    """Blocks compiled by Inductor train the same as uncompiled ones."""
     if trial.world.rank > 0:
         return "rank 0 compiles alone"  # The others would only compete for its cores.
     world, graphs = trial.world.alone(), []
-    # On CPU each kernel costs a run of the C++ compiler, so the small size has few.
+    # On CPU each kernel needs a C++ compilation, so use a model with few kernels.
     workload: Workload = replace(transformer.LARGE, layers=2) if world.on_gpu else wide.SMALL
 
     def inductor(graph: Any, inputs: Any) -> Any:

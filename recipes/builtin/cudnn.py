@@ -1,4 +1,4 @@
-"""cuDNN, which only a convolution really loads."""
+"""cuDNN. Only running a convolution proves that it loads."""
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +13,7 @@ from ..suite.oracle import check_against_float64
 def cudnn(trial: Trial) -> str:
     """A convolution agrees with float64, forward and backward, with and without autotuning."""
     channels, side = trial.sized(cpu=(8, 16), gpu=(64, 56))
-    # torch remembers its choice of algorithm by shape, so each mode gets a shape of its own.
+    # torch caches its choice of algorithm by shape, so each mode gets a different shape.
     modes = {"default": (False, 16), "autotuned": (True, 17)}
     return ", ".join(
         _convolve(trial, mode, autotune, (images, channels, side, side))

@@ -13,7 +13,7 @@ WORKERS, ROWS, BATCHES = 2, 4, 8
 
 
 class Counting(Dataset[torch.Tensor]):
-    """All rows together count up from 0, so every value shows where it belongs."""
+    """Consecutive integers across all rows, so that a misplaced or changed value is detected."""
 
     def __init__(self, width: int) -> None:
         self.width = width

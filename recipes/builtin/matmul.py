@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Matrix multiplication: its accuracy and its speed."""
 
 from functools import partial
 
@@ -15,7 +15,7 @@ ROWS_CHECKED = 256
 
 @recipe()
 def matmul(trial: Trial) -> str:
-    """Products in fp32, bf16 and fp16 agree with float64; TFLOP/s against the card's peak."""
+    """Matmuls in fp32, bf16 and fp16 agree with float64; TFLOP/s against the GPU's peak."""
     world, size = trial.world, trial.sized(cpu=256, gpu=8192)
     speeds = {}
     for name in ("fp32", "bf16", "fp16"):

@@ -23,7 +23,7 @@ class Case:
     result: torch.Tensor
     expected: torch.Tensor
     bus_factor: float
-    """As nccl-tests has it: what makes bandwidths comparable across numbers of ranks."""
+    """Turns algorithm bandwidth into bus bandwidth, as nccl-tests does."""
 
 
 def _values(world: World, rank: int, count: int) -> torch.Tensor:

@@ -51,7 +51,7 @@ def _train(trial: Trial, precision: str) -> Run:
 
 
 def _check_in_use(trial: Trial) -> None:
-    """The same layers in the same forward pass must round differently without FP8."""
+    """Proves that FP8 is on: the same block must give a different output without it."""
     workload, device = trial.sized(cpu=SMALL, gpu=LARGE), trial.world.device
     trainer = trainer_for(workload, trial.world.alone(), precision="fp8")
     block = trainer.model.blocks()[0]

@@ -1,4 +1,4 @@
-"""A run can be had again: from the start, and from a checkpoint."""
+"""Training is reproducible, both from the start and from a checkpoint."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +16,7 @@ from ..training import checkpoint as checkpoints
 
 @recipe()
 def determinism(trial: Trial) -> str:
-    """Two runs with deterministic algorithms, and with dropout, end in the same bits."""
+    """Two runs with deterministic algorithms and dropout end with bit-identical weights."""
     workload = replace(trial.sized(cpu=SMALL, gpu=LARGE), dropout=0.1)
     torch.use_deterministic_algorithms(True)
     try:
@@ -49,12 +49,12 @@ def checkpoint(trial: Trial) -> str:
     expected = train(trainer, workload, world.size, STEPS // 2).losses
     trial.record_series("reference loss", expected)
 
-    advice = "The checkpoint does not bring the whole state back: do not rely on it."
+    advice = "The checkpoint does not restore the whole state: do not rely on it."
     losses = _resume(folder, workload, world, "fsdp", world.size)
     trial.record_series("loss", losses)
     trial.within("resumed loss", curve_error(losses, expected), tolerances.RESUMED, advice)
     if world.size == 1:
-        return "resumed to the same losses; one rank has no other number to try"
+        return "resumed to the same losses; resharding needs more than one rank"
     error = curve_error(_resume(folder, workload, world.alone(), "single", world.size), expected)
     trial.within("resharded loss", error, tolerances.TRAINING["fp32"].loss, advice)
     return f"resumed to the same losses on {world.size} ranks and on 1"

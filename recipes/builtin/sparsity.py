@@ -9,7 +9,7 @@ from .. import NotRun, Trial, recipe
 from ..suite import tolerances
 from ..suite.measure import seconds_per_call, tensor_error
 
-# torch's kernels cover fewer cards than have the hardware, and it tells only by raising.
+# torch lacks kernels for some GPUs that support 2:4 sparsity, and says so only by raising.
 NO_KERNEL = "architecture mismatch|not supported on your machine|only on GPUs with compute capab"
 
 

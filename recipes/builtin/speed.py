@@ -33,7 +33,7 @@ SCHEDULER_STATISTICS = Path("/proc/thread-self/schedstat")
 class Work:
     call: Callable[[], object]
     amount: float
-    """What one call does, in the unit of its figure."""
+    """The work in one call, in the metric's unit: tokens, TFLOP or GB."""
 
 
 @recipe()
@@ -41,7 +41,7 @@ def speed(trial: Trial) -> str:
     """Training steps, products and all_reduce at a fixed size, to compare between releases."""
     if trial.world.on_gpu:
         return _measure(trial, trial.world)
-    # Ranks and threads that wait for each other on a busy CPU would measure its scheduler.
+    # Use one rank and one thread: on a busy CPU, several would measure the OS scheduler.
     if trial.world.rank > 0:
         return "rank 0 measures alone"
     threads = torch.get_num_threads()
@@ -55,7 +55,7 @@ def speed(trial: Trial) -> str:
 def _measure(trial: Trial, world: World) -> str:
     works = _works(trial, world)
     calls = {name: _calls_per_sample(world, work) for name, work in works.items()}
-    # Taking turns spreads each figure's samples over the whole time, and so over any disturbance.
+    # Interleave the metrics, so that a burst of other load affects only a few samples of each.
     rounds = [
         {name: work.amount / _fastest(world, work, calls[name]) for name, work in works.items()}
         for _ in range(SAMPLES)
@@ -92,7 +92,7 @@ def _calls_per_sample(world: World, work: Work) -> int:
 
 
 def _fastest(world: World, work: Work, calls: int) -> float:
-    """The seconds of the slowest rank's fastest call. Other load can only add to a call's time."""
+    """Seconds for the slowest rank's fastest call. Other load can only make a call slower."""
     seconds = []
     for _ in range(calls):
         world.barrier()
@@ -105,8 +105,8 @@ def _fastest(world: World, work: Work, calls: int) -> float:
 
 
 def _seconds_queued(world: World) -> float:
-    """How long this thread has been ready to run while others had the CPU. Sleep does not count."""
-    if not world.on_gpu:  # A GPU works on meanwhile.
+    """Seconds that this thread has spent waiting for a CPU core. Sleep does not count."""
+    if not world.on_gpu:  # A GPU keeps working while the thread waits.
         with suppress(OSError):
             return int(SCHEDULER_STATISTICS.read_bytes().split()[1]) / 1e9
     return 0.0

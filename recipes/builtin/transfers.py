@@ -1,4 +1,4 @@
-"""Copies to, from and between GPUs, and whether they run beside computation."""
+"""Copies to, from and between GPUs, and whether they overlap with computation."""
 
 from collections.abc import Callable
 
@@ -58,7 +58,7 @@ def streams(trial: Trial) -> str:
     trial.require(
         overlap > tolerances.OVERLAP.limit,
         f"a copy and a product overlapped for {overlap:.0%} of the shorter one's time. "
-        "Streams take turns: check that CUDA_LAUNCH_BLOCKING is not set.",
+        "Streams are serialised: check that CUDA_LAUNCH_BLOCKING is not set.",
     )
     return f"a copy and a product overlapped for {overlap:.0%} of the shorter one's time"
 

@@ -15,7 +15,10 @@ from ..suite.measure import MIB
 def transport(trial: Trial) -> str:
     """NCCL's own log shows that it joined the nodes by the fabric that was asked for."""
     world = trial.world
-    for values in (1, trial.sized(cpu=MIB, gpu=16 * MIB)):  # It connects trees and rings on demand.
+    for values in (
+        1,
+        trial.sized(cpu=MIB, gpu=16 * MIB),
+    ):  # Small uses NCCL's trees, large its rings.
         world.sum(torch.ones(values, device=world.device))
     world.synchronize()
     log = Path(os.environ["NCCL_DEBUG_FILE"])

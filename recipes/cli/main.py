@@ -1,4 +1,4 @@
-"""The `recipes` command. Nothing here imports torch, so that it answers at once."""
+"""Parses the arguments and runs a subcommand. It does not import torch, so it starts quickly."""
 
 import argparse
 import io
@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     arguments = _parser().parse_args(argv)
-    # Leaving through an exception runs the clean-up that stops the ranks.
+    # Turn SIGTERM into SystemExit, so that the clean-up code stops the ranks.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         status: int = arguments.command(arguments)

@@ -23,7 +23,7 @@ def explain(text: str) -> Explanation | None:
 
 
 def explanations(text: str) -> Iterator[Explanation]:
-    """In the table's order: the most specific first, and mere consequences last."""
+    """Every match, in the table's order: specific causes first, and their consequences last."""
     for pattern, cause, fix in _table():
         if found := pattern.search(text):
             yield Explanation(found.expand(cause), found.expand(fix), _line_of(found))

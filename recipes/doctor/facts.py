@@ -1,4 +1,4 @@
-"""What the doctor knows of a place. Plain data, so that any machine can be judged in a test."""
+"""Facts about the environment. They are plain data, so tests can describe any machine."""
 
 from dataclasses import dataclass, field
 
@@ -10,7 +10,7 @@ class ProbedGpu:
     name: str
     capability: tuple[int, int]
     error: str | None = None
-    """Of a real kernel launch, which is tried on the first card of each kind."""
+    """The error from a test kernel, which runs on the first GPU of each model."""
 
 
 @dataclass(frozen=True)
@@ -23,14 +23,14 @@ class Torch:
     gpus: tuple[ProbedGpu, ...] = ()
     cuda_error: str | None = None
     error: str | None = None
-    """How it raised, crashed or hung, apart from CUDA's own errors."""
+    """How torch raised, crashed or hung. CUDA's own errors are in `cuda_error`."""
     output: str = ""
 
 
 @dataclass(frozen=True)
 class Library:
     path: str | None = None
-    """Of the real file. None if it does not load."""
+    """The file that was loaded, with symlinks resolved. None if it does not load."""
     error: str | None = None
     """None if it loads, or is simply not there."""
 
@@ -38,20 +38,20 @@ class Library:
 @dataclass(frozen=True)
 class Driver:
     version: str | None = None
-    """Of the host's kernel module."""
+    """The version of the host's kernel module."""
     library: Library = Library()
     cuda: tuple[int, int] | None = None
-    """The newest that the library supports."""
+    """The newest CUDA version that the library supports."""
     devices: int = 0
     folder_not_on_path: str | None = None
-    """A folder where a cluster mounts the driver, which has it."""
+    """A folder that has libcuda.so.1 but is not on the library search path."""
 
 
 @dataclass(frozen=True)
 class Folder:
     path: str
     variable: str
-    """The one that moves it."""
+    """The environment variable that sets this folder's location."""
     holds_code: bool = False
     error: str | None = None
     """Why a file cannot be written there."""

@@ -1,4 +1,4 @@
-"""What the doctor says of one subject."""
+"""The result of one of the doctor's checks."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -22,7 +22,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Observation:
-    """The real numbers, before they are judged."""
+    """What was measured. Its methods turn it into a finding with a status."""
 
     message: str
     figures: dict[str, Figure] = field(default_factory=dict)

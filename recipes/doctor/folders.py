@@ -1,4 +1,4 @@
-"""Finds the folders that a job writes to, as its libraries do, and tries each."""
+"""Finds the cache and temporary folders that a job's libraries use, and tries writing to each."""
 
 import os
 import tempfile
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from .facts import Folder
 
-# They have no default of their own, or follow one of the others.
+# Checked only if set: by default they are inside another cache, or have no fixed location.
 ONLY_IF_SET = ("HF_HUB_CACHE", "HF_DATASETS_CACHE", "TRANSFORMERS_CACHE", "CUDA_CACHE_PATH")
 
 
@@ -35,7 +35,7 @@ def caches(user: str | None) -> tuple[Folder, ...]:
 
 
 def examine(path: str, variable: str, holds_code: bool = False) -> Folder:
-    """A folder that does not exist yet is judged by the one in which it would be made."""
+    """If the folder does not exist yet, its nearest existing parent is examined instead."""
     wanted = Path(os.path.expanduser(path))  # noqa: PTH111
     nearest = next((one for one in (wanted, *wanted.parents) if os.access(one, os.F_OK)), wanted)
     error = None

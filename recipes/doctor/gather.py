@@ -1,4 +1,4 @@
-"""Looks at the place where this process runs. It changes nothing, and judges nothing."""
+"""Collects facts about this process's environment, without changing or judging anything."""
 
 import getpass
 import os
@@ -79,7 +79,7 @@ def _memlock() -> int | None:
 
 
 def _resolve(host: str) -> tuple[str, ...]:
-    """In a thread that can be left behind: a resolver with no network waits long."""
+    """Resolves in a daemon thread with a time limit: without a network, DNS can block for long."""
     found: list[str] = []
 
     def look_up() -> None:

@@ -1,9 +1,9 @@
-"""Judges what the container gives a job: a name, shared and pinned memory, places to write."""
+"""Checks the container: the user name, shared memory, memlock and writable folders."""
 
 from .facts import Facts, Folder
 from .finding import Fault, Finding, Observation
 
-# Each loader worker keeps two batches there, and NCCL some tens of MiB for each rank.
+# Each DataLoader worker keeps two batches in /dev/shm, and NCCL tens of MiB for each rank.
 MIN_SHARED_MIB, AMPLE_SHARED_MIB = 256, 1024
 # Linux has allowed 8 MiB since 5.16. Less is an old default, or a mistake.
 USUAL_MEMLOCK = 8 << 20
@@ -17,7 +17,7 @@ def user(facts: Facts) -> Finding:
         return Observation(f"UID {facts.uid} is called {facts.user}", {"uid": facts.uid}).passed()
     return Observation(f"UID {facts.uid} has no name", {"uid": facts.uid}).failed(
         "image",
-        "It is not in /etc/passwd, so what asks for it dies of `getpwuid(): uid not found`.",
+        "It is not in /etc/passwd, so looking it up fails with `getpwuid(): uid not found`.",
         "Set USER to any name, in the image or at launch.",
     )
 
@@ -96,7 +96,7 @@ def _blame(folder: Folder) -> tuple[Fault, str]:
     if not folder.error:
         return "launch", (
             "Compiled kernels are loaded from there, and fail with `failed to map segment`. "
-            "Docker's --tmpfs is noexec unless told."
+            "Docker's --tmpfs is noexec by default."
         )
     if folder.read_only:
         mount = "The root" if folder.in_image else "Its mount"
@@ -104,5 +104,5 @@ def _blame(folder: Folder) -> tuple[Fault, str]:
     if not folder.free_mib:
         return "launch", "Its file system is full."
     if folder.in_image:
-        return "image", "It lies in the image, and is not open to the UID that the job runs as."
-    return "launch", "What is mounted there is not open to the UID that the job runs as."
+        return "image", "It is part of the image, and the job's UID cannot write to it."
+    return "launch", "The job's UID cannot write to the volume that is mounted there."

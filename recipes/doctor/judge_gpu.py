@@ -1,4 +1,4 @@
-"""Judges the driver against the image's CUDA, and torch's kernels against the cards."""
+"""Checks the driver against the image's CUDA, and torch's kernels against the GPUs."""
 
 import re
 from collections.abc import Sequence
@@ -45,7 +45,7 @@ def driver(facts: Facts) -> Finding:
     if kind == "native":
         return seen.passed()
     limit = (
-        "Not every feature works so"
+        "Some features may not work"
         if _uses_forward_compatibility(host)
         else "It cannot compile newer PTX"
     )
@@ -54,7 +54,7 @@ def driver(facts: Facts) -> Finding:
 
 
 def fit(host: Driver, cuda: tuple[int, int]) -> str:
-    """native, compatibility, or no."""
+    """How the driver supports this CUDA version: `native`, `compatibility` or `no`."""
     if not host.cuda or host.cuda[0] < cuda[0]:
         return "no"
     return (
@@ -63,7 +63,7 @@ def fit(host: Driver, cuda: tuple[int, int]) -> str:
 
 
 def _uses_forward_compatibility(host: Driver) -> bool:
-    """The library is the image's compatibility driver if its version is not the kernel's."""
+    """The image's compatibility libcuda has a different version from the kernel module."""
     named = re.search(r"\.so\.(\d{3,}\.[\d.]+)$", host.library.path or "")
     return bool(named and host.version and named[1] != host.version)
 
@@ -110,18 +110,18 @@ def kernels(facts: Facts) -> Finding:
         )
         fix = f"Use a base whose torch is built for {capability}."
         if gpu.error and kind == "none":
-            return seen.failed("image", "torch has no kernels for this card.", fix)
+            return seen.failed("image", "torch has no kernels for this GPU.", fix)
         if gpu.error and (known := explain(gpu.error)):
             return seen.failed("launch", known.cause, known.fix)
         if gpu.error:
-            return seen.failed("launch", "The card does not work.", "Try nvidia-smi on the host.")
+            return seen.failed("launch", "The GPU does not work.", "Try nvidia-smi on the host.")
         slow = "Every kernel is compiled from PTX at first use, which is slow, and is not tuned."
         findings.append(seen.warning("image", slow, fix) if kind == "ptx" else seen.passed())
     return max(findings, key=lambda finding: finding.status == "warning")
 
 
 def kernel_kind(gpu: tuple[int, int], architectures: Sequence[str]) -> str:
-    """binary, ptx, or none."""
+    """Which kernels torch has for this compute capability: `binary`, `ptx` or `none`."""
     kinds = set()
     for kind, major, minor, suffix in re.findall(
         r"(sm|compute)_(\d+)(\d)([af]?)", " ".join(architectures)

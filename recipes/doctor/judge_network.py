@@ -1,4 +1,4 @@
-"""Judges what ranks need to reach each other: a host name, interfaces, RDMA and its plug-in."""
+"""Checks what ranks need to reach each other: host name, interfaces, RDMA and NCCL's plug-in."""
 
 from collections.abc import Iterable
 
@@ -54,7 +54,7 @@ def interfaces(facts: Facts) -> Finding:
 
 
 def matching(setting: str, names: Iterable[str]) -> list[str]:
-    """As NCCL reads a list: prefixes, or whole names after `=`, and all the others after `^`."""
+    """The names that NCCL selects. Entries are prefixes; `=` means exact, and `^` excludes."""
     exclude, rest = setting.startswith("^"), setting.removeprefix("^")
     entries = [entry.partition(":") for entry in rest.removeprefix("=").split(",") if entry]
 
@@ -80,7 +80,7 @@ def infiniband(facts: Facts) -> Finding:
     if not active:
         return seen.problem(fatal, "launch", f"No link is up, {FALLS_BACK}", "Check with ibstat.")
     if not facts.rdma_usable:
-        cause = f"/dev/infiniband is missing here or closed to this user, {FALLS_BACK}"
+        cause = f"/dev/infiniband is missing here or this user cannot open it, {FALLS_BACK}"
         fix = "Start with --device=/dev/infiniband, or ask Kubernetes for the RDMA resource."
         return seen.problem(fatal, "launch", cause, fix)
     if not facts.verbs.path:

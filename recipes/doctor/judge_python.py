@@ -1,4 +1,4 @@
-"""Judges whether torch starts, and whether it is the image's own packages that load."""
+"""Checks that torch starts, and that the image's own packages are the ones imported."""
 
 import sys
 
@@ -48,7 +48,7 @@ def torch(facts: Facts) -> Finding:
 def shadowed_packages(facts: Facts) -> Finding:
     if not facts.shadows:
         return Observation("nothing hides the image's packages", {"count": 0}).passed()
-    # Working on a checkout of some library is usual. Getting the home folder's by chance is not.
+    # Shadowing a library with a checkout is usually deliberate. Shadowing from ~/.local is not.
     fatal = [
         one for one in facts.shadows if one.source == USER_SITE or one.module in CRITICAL_MODULES
     ]

@@ -8,7 +8,7 @@ from typing import BinaryIO
 from .causes import Explanation, explanations
 
 BLOCK = 2**19
-"""This much at each end of a log is searched whole. Between them, only lines with an alarm."""
+"""Bytes searched in full at each end of a log. In between, only lines with ERROR_WORDS are."""
 MAX_ERROR_CHARACTERS = 2**21
 MAX_LINE_LENGTH = 2000
 ERROR_WORDS = (
@@ -44,7 +44,7 @@ def _excerpt(log: BinaryIO) -> str:
 
 
 def _blocks(log: BinaryIO) -> Iterator[str]:
-    """Each ends with a line, unless a line is too long for that."""
+    """Yields the log in blocks, split at line ends unless a line is too long."""
     data = log.read(BLOCK)
     decoder, rest = codecs.getincrementaldecoder(_encoding(data))(errors="replace"), ""
     while data:
@@ -70,7 +70,7 @@ def _encoding(start: bytes) -> str:
 
 
 def _error_lines(block: str) -> Iterator[str]:
-    # Lowering bytes keeps every offset, and `find` is many times faster than any pattern.
+    # Lower-casing bytes keeps the offsets valid, and `find` is much faster than a regex.
     data = block.encode()
     lowered = data.lower()
     for word in map(str.encode, ERROR_WORDS):

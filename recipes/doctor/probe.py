@@ -58,7 +58,7 @@ def ask_libraries() -> None:
 
 
 def _load(key: str, names: Sequence[str]) -> ctypes.CDLL | None:
-    _answer(**{key: {"error": "loading it crashed or hung"}})  # Stands unless it is replaced.
+    _answer(**{key: {"error": "loading it crashed or hung"}})  # Overwritten if loading returns.
     fault = None
     for name in names:
         before = _mapped_files()

@@ -1,4 +1,4 @@
-"""Runs the probe, and makes facts of whatever it said before it ended."""
+"""Runs the probe in a subprocess, and keeps whatever it reported before it exited or crashed."""
 
 import json
 import os
@@ -13,7 +13,7 @@ from typing import Any
 from . import probe
 from .facts import ProbedGpu, Torch
 
-# Beyond the probe's own limit, which cannot end a process that has not got as far as setting it.
+# Added to the probe's own time limit, in case it hangs before it has set that limit.
 BACKSTOP_SECONDS = 20
 
 
@@ -35,7 +35,7 @@ def ask(subject: str, seconds: float) -> Answers:
     try:
         printed = process.communicate(timeout=seconds + BACKSTOP_SECONDS)[0]
     except subprocess.TimeoutExpired as late:
-        # It is not waited for: a process that is stuck in a driver does not die.
+        # Do not wait for it: a process that is stuck in a driver cannot be killed.
         printed = late.output or b""
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)

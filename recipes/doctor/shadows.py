@@ -1,4 +1,4 @@
-"""Finds modules from outside the image that an import takes in place of the image's own."""
+"""Finds modules outside the image that shadow the image's own packages."""
 
 import os
 import pkgutil

@@ -1,4 +1,4 @@
-"""What the trainer asks of a model, and what a recipe asks of a workload."""
+"""The interfaces: `Model` for the trainer, and `Workload` for recipes."""
 
 from collections.abc import Hashable
 from typing import NamedTuple, Protocol
@@ -10,11 +10,11 @@ from torch import nn
 Batch = dict[str, torch.Tensor]
 """Tensors with a row per example. `labels` holds the targets."""
 IGNORED = -100
-"""A label that is no target: padding, or a token that was not masked."""
+"""A label that the loss ignores: padding, or a token that was not masked."""
 
 
 class Score(NamedTuple):
-    """Sums over a batch's targets, each in a vector of one, so that DataParallel can join them."""
+    """Sums over a batch's targets. Each has shape (1,), so that DataParallel can gather them."""
 
     loss: torch.Tensor
     correct: torch.Tensor
@@ -22,7 +22,7 @@ class Score(NamedTuple):
 
 class Model(nn.Module):
     heads: int = 1
-    """Attention heads. Tensor parallelism cannot divide one."""
+    """The number of attention heads. Tensor parallelism must divide it evenly."""
 
     def forward(self, batch: Batch) -> Score:
         raise NotImplementedError
@@ -43,7 +43,7 @@ class Model(nn.Module):
 
 
 class Workload(Hashable, Protocol):
-    """A model with data that it can learn. Hashable, so that its reference run is made once."""
+    """A model with data that it can learn. It is hashable, so that its reference run is cached."""
 
     @property
     def learning_rate(self) -> float: ...

@@ -1,4 +1,4 @@
-"""transformers' BERT as a classifier with 50,000 labels, and texts for it to sort."""
+"""transformers' BERT as a classifier with 50,000 labels, and synthetic texts to classify."""
 
 from dataclasses import dataclass
 
@@ -15,14 +15,17 @@ WORDS_PER_TOPIC = 4
 
 @dataclass(frozen=True)
 class Topics:
+    """A workload: the size of a BERT, and batches of texts that are labelled by topic."""
+
     vocabulary: int
     width: int
+    """The hidden size."""
     layers: int
     length: int
     rows_per_rank: int
     learning_rate: float
     spread: float = 0.02
-    """Of the new weights. With BERT's own, a narrow model takes long to notice its input."""
+    """Standard deviation of the initial weights. With BERT's 0.02, a small model learns slowly."""
 
     def model(self) -> HuggingFace:
         config = transformers.BertConfig(
@@ -33,7 +36,7 @@ class Topics:
             num_attention_heads=max(1, self.width // 64),
             num_labels=LABELS,
             initializer_range=self.spread,
-            # Ranks draw other dropout masks than one process does.
+            # No dropout: several ranks would draw different masks than one process.
             hidden_dropout_prob=0.0,
             attention_probs_dropout_prob=0.0,
         )

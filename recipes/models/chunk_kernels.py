@@ -8,9 +8,9 @@ ROW_MULTIPLE = 32
 
 
 class Kernels:
-    """For a GPU, which is quickest with the fewest passes over its memory."""
+    """The GPU version, which makes as few passes over memory as possible."""
 
-    # Each chunk adds to the whole of the weight's gradient, which takes many rows to outweigh.
+    # Each chunk updates the whole weight gradient. Large chunks amortise that cost.
     max_logits = 2**28
 
     def rows(self, vocabulary: int) -> int:
@@ -31,15 +31,15 @@ class Kernels:
 
 
 class CpuKernels(Kernels):
-    """Keeps to one block of memory, since touching a new one costs more than the softmax."""
+    """Works in place: on CPU, allocating new memory costs more than the softmax itself."""
 
-    # glibc reuses a block of under 32 MiB. A larger one comes from the kernel anew, page by page.
+    # glibc reuses freed blocks under 32 MiB. Larger ones are page-faulted in again each time.
     max_logits = 7 * 2**20
 
     def linear(
         self, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
     ) -> torch.Tensor:
-        # MKL is half as fast again when the long side of the product comes first.
+        # MKL is 1.5 times as fast when the larger dimension comes first.
         if bias is None:
             return (weight @ hidden.T).T
         return torch.addmm(bias[:, None], weight, hidden.T).T

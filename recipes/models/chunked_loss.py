@@ -1,7 +1,7 @@
 """The output layer and the loss, for a few tokens at a time.
 
 A step's logits, tokens times vocabulary, are by far its largest tensor, and autograd makes several
-of that size. Here each chunk gives up its share of the gradients at once, and is then forgotten.
+of that size. Here each chunk's gradients are computed immediately, and its logits are then freed.
 """
 
 from collections.abc import Callable
@@ -29,7 +29,7 @@ def chunked_score(
     count_correct: bool,
 ) -> Score:
     """Scores `post_process(linear(hidden, weight, bias))`. Every row of `hidden` has a target."""
-    dtype = F.linear(hidden[:0], weight[:1]).dtype  # As autocast, or a strategy, would have it.
+    dtype = F.linear(hidden[:0], weight[:1]).dtype  # The dtype under autocast or FSDP.
     chunker = _Chunker(labels, post_process, dtype, count_correct, torch.is_grad_enabled())
     return Score(*_Loss.apply(hidden, weight, bias, chunker))
 
@@ -68,7 +68,7 @@ class _Chunker:
             chunk, chunk_loss = kernels.softmax(chunk, labels)
             loss += chunk_loss
             if into:
-                # The loss's slope is each probability, less one for the target.
+                # The gradient of cross-entropy: the probabilities, minus 1 at the target.
                 chunk.scatter_(-1, labels, chunk.gather(-1, labels) - 1)
                 chunk = backward(chunk if scale is None else chunk.mul_(scale))
                 into[0][rows] = chunk @ weight
@@ -78,13 +78,13 @@ class _Chunker:
             del (
                 chunk,
                 backward,
-            )  # Before the next chunk is made, so that it takes this one's memory.
+            )  # Free it now, so that the next chunk reuses its memory.
         return Score(loss, correct)
 
     def _post_processed(
         self, raw: torch.Tensor, needs_backward: bool
     ) -> tuple[torch.Tensor, PostProcess]:
-        """The logits, and what turns a slope with respect to them into one for `raw`."""
+        """The logits, and a function that backpropagates their gradient to `raw`."""
         if self.post_process is None:
             return raw, lambda gradient: gradient.to(self.dtype)
         raw = raw.detach().requires_grad_(needs_backward)
@@ -95,9 +95,9 @@ class _Chunker:
 
 
 class _Loss(torch.autograd.Function):
-    """Finds the gradients in the forward pass, so that no logit is computed twice.
+    """Computes the gradients in the forward pass, so that no logit is computed twice.
 
-    Not in fp16, whose narrow range needs the scaler's factor, which only the backward pass has.
+    fp16 is the exception: it needs the loss scale, which is known only in the backward pass.
     """
 
     @staticmethod
@@ -122,7 +122,7 @@ class _Loss(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, scale: torch.Tensor, _: object) -> tuple[torch.Tensor | None, ...]:
         hidden, weight, bias = ctx.saved_tensors
-        gradients, ctx.gradients = ctx.gradients, None  # Autograd copies what is still held.
+        gradients, ctx.gradients = ctx.gradients, None  # Else autograd would clone them.
         if gradients:
             for gradient in gradients:
                 gradient.mul_(scale)

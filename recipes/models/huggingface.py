@@ -1,4 +1,4 @@
-"""Any transformers model with a head, as the trainer wants it."""
+"""Adapts any transformers model with a head to the trainer's `Model` interface."""
 
 from fnmatch import fnmatchcase
 from typing import Any
@@ -14,7 +14,7 @@ class HuggingFace(Model):
         super().__init__()
         self.network = network
         self.output_layer: OutputLayer | None = None
-        """Given one, the logits are computed in chunks."""
+        """If set, the logits are computed in chunks."""
         self.heads = getattr(network.config, "num_key_value_heads", None) or getattr(
             network.config, "num_attention_heads", 1
         )
@@ -26,16 +26,16 @@ class HuggingFace(Model):
         return self.score(self.network(**inputs).logits, batch["labels"])
 
     def blocks(self) -> list[nn.Module]:
-        """The members of the list of layers that holds the most weights."""
+        """The layers in the model's largest ModuleList."""
         lists = [part for part in self.network.modules() if isinstance(part, nn.ModuleList)]
         layers = max(lists, key=_weights, default=nn.ModuleList())
-        # A layer that shares weights with another, or is never called itself, cannot be a unit.
+        # A layer cannot be sharded by itself if it shares weights, or if it has no forward().
         if _weights(layers) < sum(map(_weights, layers)):
             return []
         return [layer for layer in layers if type(layer).forward is not nn.Module.forward]
 
     def tensor_plan(self) -> dict[str, str]:
-        """The plan in the model's own config, if it is one that plain splits carry out."""
+        """The config's base_model_tp_plan, if column and row splits are enough to carry it out."""
         patterns = getattr(self.network.config, "base_model_tp_plan", None) or {}
         modules = dict(self.named_modules())
         prefix = f"network.{self.network.base_model_prefix}."
@@ -45,7 +45,7 @@ class HuggingFace(Model):
             for pattern, how in patterns.items()
             if fnmatchcase(name, prefix + pattern)
         }
-        # A weight beside split layers, such as a norm for each head, sees only some of the heads.
+        # An unsplit weight next to split layers, such as a per-head norm, would miss some heads.
         for parent in {name.rpartition(".")[0] for name in plan}:
             for weight, _ in modules[parent].named_parameters(parent):
                 if plan.get(weight.rpartition(".")[0]) not in ("colwise", "rowwise"):

@@ -1,7 +1,7 @@
-"""Finds out whether a transformers model's logits can be computed apart from it, and does so.
+"""Finds a transformers model's output layer, so that its logits can be computed in chunks.
 
-No model is known by name. A probe watches what the model does to its output layer's result, and
-then shows that doing the same to one row at a time gives the same logits and the same gradients.
+There is no list of supported models. A probe records what the model does after its output layer,
+and checks that doing the same row by row gives the same logits and gradients.
 """
 
 import copy
@@ -19,14 +19,14 @@ from .base import IGNORED, Batch, Score, seeded
 from .chunked_loss import chunked_score
 
 PROBE_LENGTH = 16
-# Far from zero, where a soft cap could be taken for no cap at all.
+# Large logits: near zero, a soft cap would look like no cap at all.
 PROBE_SPREAD = 30.0
 
 RecordedCall = tuple[Callable[..., torch.Tensor], tuple[Any, ...], dict[str, Any]]
 
 
 class CannotChunk(Exception):
-    """Says why a model has to compute its logits itself."""
+    """This model's logits cannot be computed in chunks. The message says why."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class OutputLayer:
 
     def score(self, network: nn.Module, inputs: Batch, labels: torch.Tensor) -> Score:
         labels = labels.flatten()
-        # This waits for a GPU, so it comes before the model fills the GPU's queue.
+        # nonzero() synchronises with the GPU, so call it before the model queues its work.
         targets = (labels != IGNORED).nonzero().flatten()
         layer: Any = network.get_submodule(self.name)
         seen = []
@@ -64,14 +64,14 @@ class OutputLayer:
 
 
 def find_output_layer(network: Any, length: int) -> OutputLayer:
-    """Raises Inseparable. The model is left as it was, and takes rows of `length` tokens."""
+    """Raises CannotChunk. `length` is the model's longest input. The model is not changed."""
     layer, length = network.get_output_embeddings(), min(length, PROBE_LENGTH)
     if type(layer) is not nn.Linear or "forward" in vars(layer):
         raise CannotChunk("it has no plain linear output layer")
     name = next(name for name, module in network.named_modules() if module is layer)
     try:
         with torch.random.fork_rng(devices=[]), torch.enable_grad(), _quiet():
-            # On a copy that shares the weights: a short row changes some models for good.
+            # Probe a copy that shares the weights: a short input changes some models permanently.
             clone = copy.deepcopy(network, {id(weight): weight for weight in network.parameters()})
             tokens = torch.randint(layer.out_features, (2, length), generator=seeded(0))
             found = _probe(clone.train(), name, tokens, attention_mask=torch.ones_like(tokens))
@@ -83,7 +83,7 @@ def find_output_layer(network: Any, length: int) -> OutputLayer:
                 _expect_same(found.score(clone, {"input_ids": tokens}, tokens).loss[0], loss)
     except CannotChunk:
         raise
-    except Exception as error:  # Any model's code runs here, and training does not depend on it.
+    except Exception as error:  # The model may raise anything, and chunking is optional.
         raise CannotChunk(f"a trial on a few tokens raised {type(error).__name__}") from error
     return found
 
@@ -112,7 +112,7 @@ def _probe(network: nn.Module, name: str, tokens: torch.Tensor, **more: object) 
 
 
 class _Recorder(TorchFunctionMode):
-    """Notes the chain of calls that leads on from a tensor."""
+    """Records the chain of torch calls that are applied to a tensor."""
 
     def __init__(self, start: torch.Tensor) -> None:
         super().__init__()
@@ -131,7 +131,7 @@ class _Recorder(TorchFunctionMode):
 
 
 def _constant(value: object) -> bool:
-    """Whether it will mean the same after the weights have been moved, divided and trained."""
+    """Whether an argument stays valid after the weights are moved, sharded and trained."""
     if isinstance(value, list | tuple):
         return all(map(_constant, value))
     return value is None or value is ... or isinstance(value, int | float | slice | torch.dtype)
@@ -139,12 +139,12 @@ def _constant(value: object) -> bool:
 
 def _expect_same(ours: torch.Tensor, theirs: torch.Tensor) -> None:
     if ours.shape != theirs.shape or not torch.allclose(ours, theirs, rtol=1e-5, atol=1e-5):
-        raise CannotChunk("its logits come out otherwise when taken row by row")
+        raise CannotChunk("its logits differ when computed row by row")
 
 
 @contextmanager
 def _replace_forward(layer: nn.Module, forward: Callable[..., torch.Tensor]) -> Iterator[None]:
-    """Not a hook, which DataParallel's replicas would share."""
+    """Patches forward() instead of adding a hook, which DataParallel's replicas would share."""
     vars(layer)["forward"] = forward
     try:
         yield
@@ -154,7 +154,7 @@ def _replace_forward(layer: nn.Module, forward: Callable[..., torch.Tensor]) -> 
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """What a model has to say about the probe's rows would be taken to be about the user's."""
+    """Silences warnings about the probe's input, which users would think are about their data."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:

@@ -1,4 +1,4 @@
-"""A causal transformer that every strategy can parallelise, and a language for it to learn."""
+"""A causal transformer that every strategy can parallelise, and synthetic text to train it on."""
 
 from dataclasses import dataclass
 
@@ -10,13 +10,16 @@ from .base import Batch, Model, Score, seeded
 from .mixture import Mixture
 
 WORDS = 32
-"""How many tokens the language uses. Each is always followed by the same other one."""
+"""How many distinct tokens the text uses. Each token determines the next."""
 
 
 @dataclass(frozen=True)
 class Language:
+    """A workload: the size of a transformer, and batches of synthetic text for it."""
+
     vocabulary: int
     width: int
+    """The hidden size."""
     layers: int
     heads: int
     length: int

@@ -1,4 +1,4 @@
-"""A network whose output layer dwarfs the rest, as in a model with a large vocabulary."""
+"""A network whose output layer holds most of the weights, as with a large vocabulary."""
 
 from dataclasses import dataclass
 

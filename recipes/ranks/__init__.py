@@ -1,1 +1,1 @@
-"""Starting ranks (`launch`, without torch), and being one (`world`)."""
+"""Starting ranks (`launch`, which needs no torch), and the code that runs in one (`world`)."""

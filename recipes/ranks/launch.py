@@ -1,4 +1,4 @@
-"""Starts ranks on this host, and sees to it that none outlives its starter."""
+"""Starts ranks on this host, and makes sure that none outlives its parent."""
 
 import importlib
 import multiprocessing
@@ -20,7 +20,7 @@ from .node_group import NodeGroup
 
 BACKENDS = {"cpu": "gloo", "cuda": "nccl"}
 MAX_RANKS = 64
-# Where this is set, as on NGC, older torch computes "fp32" in TF32 whatever the program asks for.
+# NGC sets this to 1, and older torch then uses TF32 for fp32 whatever the program asks for.
 TF32_OVERRIDE = "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"
 
 
@@ -39,7 +39,7 @@ class Rank:
         return self.pipe.poll() or not self.process.is_alive()
 
     def receive(self) -> object:
-        """None if the rank died without a word."""
+        """The rank's message, or None if it died without sending one."""
         with suppress(EOFError, OSError):
             return self.pipe.recv() if self.pipe.poll() else None
         return None
@@ -69,10 +69,10 @@ def scratch() -> str:
 
 
 def start_fork_server() -> None:
-    """Begins to import torch for CPU ranks, in the background."""
+    """Starts the process that CPU ranks fork from. It imports torch in the background."""
     scratch()  # The fork server's socket goes there.
     multiprocessing.set_forkserver_preload([f"{__package__}.preload"])
-    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)  # Inherited: Ctrl-C is ours to handle.
+    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)  # So the fork server ignores Ctrl-C.
     try:
         with _environment({"CUDA_VISIBLE_DEVICES": "", TF32_OVERRIDE: "0"}):
             multiprocessing.forkserver.ensure_running()
@@ -86,7 +86,7 @@ def launch(
 ) -> Iterator[list[Rank]]:
     """Calls `main(pipe, *arguments)` of the module `entry` in each of `count` new processes.
 
-    With a crew, they form one job with as many on each of its other nodes.
+    With a node group, they form one job with `count` processes on each of the other nodes.
     """
     check_count(count)
     if device == "cpu":
@@ -148,7 +148,7 @@ def _stop(ranks: list[Rank]) -> None:
 def _run_rank(
     entry: str, variables: dict[str, str], pipe: Connection, arguments: tuple[object, ...]
 ) -> None:
-    os.setsid()  # A group of its own, so that its loader and compiler workers can go with it.
+    os.setsid()  # Its own process group, so that killing it also kills its workers.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     os.environ.update(variables)
     multiprocessing.set_start_method(None, force=True)  # As in a process that torchrun started.

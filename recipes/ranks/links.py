@@ -33,21 +33,21 @@ class Link:
         self._lines, self._sending = connection.makefile("rb"), threading.Lock()
 
     def send(self, message: dict[str, Any]) -> bool:
-        """A broken connection is for whoever receives from it to report."""
+        """Returns False if the connection is broken. The receiving thread reports that."""
         with self._sending, suppress(OSError):
             self.connection.sendall(json.dumps(message).encode() + b"\n")
             return True
         return False
 
     def receive(self) -> dict[str, Any]:
-        """Raises OSError or ValueError when no more can come."""
+        """Raises OSError or ValueError once the connection is closed or broken."""
         message = json.loads(self._lines.readline(MAX_MESSAGE_LENGTH))
         if not isinstance(message, dict):
             raise ValueError("not a message")
         return message
 
     def keep_alive(self, silence_seconds: float) -> None:
-        """Sends signs of life, and expects them."""
+        """Sends heartbeats, and makes `receive` time out if the peer sends none."""
 
         def send_heartbeats() -> None:
             while self.send({}):
@@ -63,7 +63,7 @@ class Link:
 
 
 def accept_nodes(nodes: Nodes) -> Iterator[Link]:
-    """On node 0: yields each node as it arrives, also one that is then found to be wrong."""
+    """On node 0: yields a link to each node, even a misconfigured one, which must get the error."""
     missing, deadline = set(range(1, nodes.count)), time.monotonic() + nodes.seconds
     with _listen(nodes) as server:
         while missing and (left := deadline - time.monotonic()) > 0:
@@ -91,7 +91,7 @@ def accept_nodes(nodes: Nodes) -> Iterator[Link]:
 
 
 def connect_to_leader(nodes: Nodes) -> Link:
-    """On any other node. Node 0 may start later, and its name may not resolve until then."""
+    """Retries until the deadline: node 0 may start later, and its name may not resolve yet."""
     deadline = time.monotonic() + nodes.seconds
     while True:
         try:
@@ -112,7 +112,7 @@ def connect_to_leader(nodes: Nodes) -> Link:
 
 
 def _listen(nodes: Nodes) -> socket.socket:
-    """On every address: what the others call node 0 may resolve to loopback on node 0 itself."""
+    """Listens on all addresses, because node 0's own name may resolve to loopback on node 0."""
     try:
         if is_loopback(nodes.address):
             family = socket.AF_INET6 if ":" in nodes.address else socket.AF_INET
@@ -127,7 +127,7 @@ def _listen(nodes: Nodes) -> socket.socket:
 
 
 def _accept(server: socket.socket) -> tuple[Link, int, int] | None:
-    """None if nobody came, or something that is no node, such as a health probe."""
+    """None on a timeout, or if the client is not a node, such as a health probe."""
     with suppress(OSError):
         connection, _ = server.accept()
         with suppress(OSError, ValueError, KeyError, TypeError):

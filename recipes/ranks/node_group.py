@@ -1,6 +1,6 @@
-"""Keeps the nodes of a job in step, apart from their ranks, which may crash or hang.
+"""Synchronises the nodes of a job, independently of their ranks, which may crash or hang.
 
-Every node runs the same code and calls `gather` at the same points. Node 0 passes messages on.
+Every node runs the same code and calls `gather` at the same points. Node 0 relays the messages.
 """
 
 import os
@@ -23,7 +23,7 @@ LEAVE_SECONDS = 5
 
 class NodeGroup:
     def __init__(self, nodes: Nodes | None = None) -> None:
-        """Waits for all nodes to meet. If they do not, the first `gather` says why."""
+        """Waits for all nodes to connect. If one does not, the first `gather` raises."""
         self.nodes = nodes = nodes or Nodes()
         self._links: list[Link] = []
         self._values: list[deque[Any]] = [deque() for _ in range(nodes.count)]
@@ -50,11 +50,11 @@ class NodeGroup:
 
     @property
     def arrived(self) -> int:
-        """As node 0 knows it."""
+        """How many nodes have connected. It is accurate only on node 0."""
         return 1 + len(self._links)
 
     def gather(self, value: Any) -> list[Any]:
-        """Every node's value, which must suit JSON. Raises NodeTrouble if one will never come."""
+        """Every node's JSON-serialisable value. Raises NodeFailure if a node has failed."""
         self._broadcast({"node": self.nodes.number, "value": value})
         with self._changed:
             self._changed.wait_for(lambda: all(self._values) or self._failure)
@@ -67,18 +67,18 @@ class NodeGroup:
             raise NodeFailure(self._failure)
 
     def pending_values(self) -> list[Any]:
-        """What other nodes have already given to the next `gather`."""
+        """The values that other nodes have already sent for the next `gather`."""
         with self._changed:
             return [values[0] for values in self._values if values]
 
     @contextmanager
     def rendezvous(self) -> Iterator[dict[str, str]]:
-        """The variables with which a new set of ranks meets across the nodes."""
+        """Yields the environment variables that let new ranks on all nodes find each other."""
         if self.nodes.count == 1:
             yield {}
             return
         with socket.socket() as reservation:
-            # Bound but not listening: rank 0 can take the port, and nothing gets it by chance.
+            # Reserve the port without listening: rank 0 can bind it, but the OS won't hand it out.
             reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             reservation.bind(("", 0))
             port = self.gather(reservation.getsockname()[1])[0]
@@ -90,7 +90,7 @@ class NodeGroup:
                 "MASTER_ADDR": address,
                 "MASTER_PORT": str(port),
             }
-            # gloo would go by the host's name, which in a container is often loopback or unknown.
+            # By default gloo resolves the host name, which in a container is often unreachable.
             if not os.getenv("GLOO_SOCKET_IFNAME") and (name := interface_of(link.local_address)):
                 variables["GLOO_SOCKET_IFNAME"] = name
             yield variables
@@ -100,9 +100,9 @@ class NodeGroup:
         self._broadcast({"trouble": f"{who} gave up: {reason}"})
 
     def leave(self, status: int) -> int:
-        """Node 0's exit status, for all. Others wait for it, and it comes after node 0's output.
+        """Returns node 0's exit status on every node. The others wait until node 0 has printed.
 
-        A scheduler may kill the whole job as soon as one node fails.
+        They must not exit first: a scheduler may kill the whole job as soon as one node fails.
         """
         if self.is_leader:
             self._broadcast({"status": status})
@@ -145,7 +145,7 @@ class NodeGroup:
 
 
 def run_on_each_node(work: Callable[[NodeGroup], int]) -> int:
-    """Does `work` on each node that the environment describes, and ends with one exit status."""
+    """Runs `work` on each node that the PET_ variables describe. All get the same exit status."""
     group = NodeGroup(nodes_from_environment(os.environ))
     try:
         status = work(group)

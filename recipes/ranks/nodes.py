@@ -15,7 +15,7 @@ class Nodes:
     count: int = 1
     number: int = 0
     processes: int | None = None
-    """For each node. None leaves it to the number of GPUs."""
+    """Processes on each node. None means one for each GPU."""
     address: str = ""
     port: int = 0
     seconds: int = 600
@@ -23,7 +23,7 @@ class Nodes:
 
     @property
     def silence_seconds(self) -> int:
-        """How long a node that has arrived may give no sign of life."""
+        """How long a connected node may go without sending a heartbeat."""
         return min(self.seconds, MAX_SILENCE_SECONDS)
 
     def ranks_per_node(self, ranks: int) -> int:
@@ -38,7 +38,7 @@ class Nodes:
     def gpus_to_use(self, visible: int) -> int:
         if self.processes and 0 < visible < self.processes:
             raise BadInput(
-                f"PET_NPROC_PER_NODE is {self.processes}, and torch sees {visible} of that many "
+                f"PET_NPROC_PER_NODE is {self.processes}, and torch sees {visible} "
                 "GPUs. Ask for fewer, or run `recipes doctor` on this node."
             )
         return min(visible, self.processes or visible)

@@ -1,11 +1,11 @@
-"""Imports that take longer than most recipes. CPU ranks fork from a process that has made them."""
+"""Slow imports, made once in the fork server, so that CPU ranks start quickly."""
 
 import importlib
 
 MODULES = ("torch", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint")
 
 failure: Exception | None = None
-"""Kept for a rank to report: importing half-imported modules again gives a misleading error."""
+"""Saved for a rank to raise, because retrying a failed import gives a misleading error."""
 try:
     for name in MODULES:
         importlib.import_module(name)

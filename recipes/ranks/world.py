@@ -1,4 +1,4 @@
-"""A rank's view of the job: its number, its device, and the few ways in which ranks confer."""
+"""A rank's view of the job: its number, its device, and helpers for collectives."""
 
 import os
 from collections.abc import Callable
@@ -53,7 +53,7 @@ class World:
         with ThreadPoolExecutor(1) as pool:
             task = pool.submit(_outcome, work if self.rank == 0 else lambda: None)
             outcome = None
-            while outcome is None:  # Conferring as it goes keeps the waiting ranks from timing out.
+            while outcome is None:  # Polling keeps the waiting ranks from timing out.
                 outcome = self.gather(task.result() if wait([task], timeout=5).done else None)[0]
         error, result = outcome
         if error:
@@ -100,7 +100,7 @@ def join(device_type: str, timeout: timedelta) -> World:
 def _gpu_for(local_rank: int) -> int:
     count = torch.cuda.device_count()
     if count == 1 and "SLURM_LOCALID" in os.environ:
-        return 0  # With --gpus-per-task, each task sees its own card alone.
+        return 0  # With --gpus-per-task, each task sees only its own GPU.
     if local_rank >= count:
         raise BadInput(
             f"local rank {local_rank} has no GPU: torch sees {count}. "

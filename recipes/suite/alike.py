@@ -1,4 +1,4 @@
-"""Results name one node's hardware and software, so all nodes must have the same."""
+"""Checks that all nodes have the same hardware and software, since results record only one's."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,7 @@ def describe(gpus: Sequence[Gpu]) -> list[str]:
 
 
 def difference(nodes: Sequence[Mapping[str, list[str]]]) -> str | None:
-    """Each node gives a list of words for each subject in FIXES."""
+    """Describes the first difference. Each node has a list of values for each key of FIXES."""
     for subject, fix in FIXES.items():
         first = nodes[0][subject]
         for number, node in enumerate(nodes):

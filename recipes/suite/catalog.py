@@ -65,7 +65,7 @@ def _folders() -> list[Path]:
 
 
 def _read_own(path: Path) -> list[Recipe]:
-    """The host tells a workspace's checks from built-in ones by the names of its files."""
+    """Requires one recipe named after its file: torchkiln identifies a workspace's by file name."""
     recipes = read(path)
     if [recipe.function for recipe in recipes] == [path.stem]:
         return recipes
@@ -74,13 +74,13 @@ def _read_own(path: Path) -> list[Recipe]:
 
 
 def _duplicate(recipe: Recipe, first: Recipe) -> Recipe:
-    """A name is never taken over, or a workspace could replace a check that a level requires."""
+    """Fails the later recipe, so that a workspace cannot replace a check that a level requires."""
     fault = f"{recipe.path}: the name {recipe.name} is taken by {first.path}. Rename the recipe."
     return Recipe(f"{recipe.function}_duplicate", recipe.path, fault=recipe.fault or fault)
 
 
 class _Alias(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """In a checkout, makes the installed name yield these very modules, not second copies."""
+    """In a checkout, makes `import kiln_recipes` return the `recipes` modules, not copies."""
 
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
         if name.partition(".")[0] != INSTALLED_NAME:

@@ -17,7 +17,7 @@ from .results import Check, Results, Verdict
 from .supervisor import supervise
 
 UNFINISHED = "recipes-finish"
-"""The check that fails when the nodes, and no recipe, are to blame."""
+"""The name of the check that reports a node failure, which is no recipe's fault."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ def _compare_nodes(
     group: NodeGroup, here: machine.Machine, broken: str | None, placements: list[Placement]
 ) -> None:
     facts = {
-        "torch": [f"the fault that {broken}" if broken else "one that starts"],
+        "torch": [f"the error that {broken}" if broken else "one that starts"],
         "GPUs": alike.describe(here.gpus),
         "software": [f"{name} {version}" for name, version in here.versions().items()],
         "recipes": [f"{one.recipe.name} on {one.ranks} x {one.device}" for one in placements],

@@ -75,13 +75,13 @@ def recipe(
 ) -> Callable[[Body], Body]:
     """Marks a top-level function as a recipe. Every argument must be a literal.
 
-    ranks: the fewest ranks on which it shows anything.
-    gpus: the fewest GPUs on each node. With none, it runs on CPU too.
-    capability: the least compute capability, where it runs on a GPU.
+    ranks: the minimum number of ranks.
+    gpus: the minimum number of GPUs on each node. With 0, it runs on CPU too.
+    capability: the minimum compute capability, when it runs on a GPU.
     libraries: top-level modules, without which it is listed as not run.
     seconds: its time limit.
-    nodes: the fewest nodes.
-    one_node: its ranks must share a folder, so each node runs it apart from the others.
+    nodes: the minimum number of nodes.
+    one_node: its ranks must share a folder, so each node runs it separately.
     """
     return lambda body: body
 

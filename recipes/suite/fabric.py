@@ -1,4 +1,4 @@
-"""Reads from NCCL's debug log which network it used between nodes, and judges that. Pure."""
+"""Finds in NCCL's debug log which network it used between nodes, and checks it. No I/O."""
 
 import re
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ _RDMA_DEVICES = re.compile(r"NET/IB\w{0,20} ?: Using ([^\n]*)")
 _PROVIDER = re.compile(r"NET/OFI Selected provider is (\w+)", re.IGNORECASE)
 _LINKS = {"IB": "infiniband", "RoCE": "roce"}
 _PROVIDERS = {"efa": "efa", "tcp": "ethernet", "sockets": "ethernet"}
-# What NCCL says on its way down to sockets, and what to do about each.
+# What NCCL logs when it falls back to sockets, and the fix for each.
 _REASONS = {
     r"NCCL_IB_DISABLE set by environment to 1": "Unset NCCL_IB_DISABLE.",
     r"NCCL_NET set by environment to Socket": "Unset NCCL_NET.",
@@ -35,17 +35,17 @@ class Transport:
     networks: tuple[str, ...] = ()
     """As NCCL names them: Socket, IB, IBext_v8, AWS Libfabric."""
     fabrics: tuple[str, ...] = ()
-    """Those of FABRICS, or else the name of a plug-in or a provider that is none of them."""
+    """Names from FABRICS, or the name of an unrecognised plug-in or provider."""
     channels: int = 0
     direct_channels: int = 0
-    """With GPUDirect RDMA."""
+    """How many of the channels use GPUDirect RDMA."""
     nvlink: bool = False
     """Multi-node NVLink, which needs no network for the data."""
     advice: str = ""
 
 
 def read(log: str) -> Transport:
-    """Channels show what carried data. A rank may have none, and then its choice counts."""
+    """Uses the networks of the rank's channels or, if it has none, the one that NCCL selected."""
     channels = _CHANNEL.findall(log)
     networks = {name for name, _ in channels} or {name.strip() for name in _CHOSEN.findall(log)}
     return Transport(
@@ -69,7 +69,7 @@ def _fabrics(network: str, log: str) -> set[str]:
 
 
 def rejection(ranks: Sequence[Transport], wanted: str | None, rdma: Sequence[str]) -> str | None:
-    """`rdma` names the RDMA devices that the nodes have."""
+    """Why the network is unacceptable, or None. `rdma` lists the nodes' RDMA devices."""
     over_network = any(rank.channels for rank in ranks)
     if not all(rank.networks for rank in ranks) or not (over_network or ranks[0].nvlink):
         return (

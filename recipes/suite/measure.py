@@ -16,14 +16,14 @@ MIB = 2**20
 
 
 def tensor_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
-    """The largest difference, over the largest expected value. NaN if anything is NaN."""
+    """The largest difference, divided by the largest expected value. NaN if anything is NaN."""
     expected = expected.detach().double()
     difference = actual.detach().to(expected) - expected
     return float(difference.abs().max() / expected.abs().max())
 
 
 def curve_error(actual: Sequence[float], expected: Sequence[float]) -> float:
-    """The largest difference at any step, over that step's expected value."""
+    """The largest relative difference at any step."""
     ours, theirs = torch.tensor([actual, expected], dtype=torch.float64)
     return float(((ours - theirs) / theirs).abs().max())
 
@@ -52,7 +52,7 @@ def reset_peak_memory(world: World) -> None:
 
 
 def peak_memory(world: World) -> int:
-    """Bytes on the fullest rank: of tensors on a GPU, of the whole process on CPU."""
+    """The highest peak of any rank, in bytes: tensor memory on a GPU, resident memory on CPU."""
     if world.on_gpu:
         return max(world.gather(torch.cuda.max_memory_allocated(world.device)))
     found = re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())

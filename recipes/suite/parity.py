@@ -1,4 +1,4 @@
-"""Trains a workload in the way under test and in one plain fp32 process, and compares the two."""
+"""Trains a workload with the settings under test and in one fp32 process, and compares them."""
 
 import functools
 import math
@@ -34,7 +34,7 @@ class Run:
 
     @property
     def seconds_per_step(self) -> float:
-        """The median of the later half, when kernels are chosen and memory is allocated."""
+        """The median over the second half of the steps, which excludes warm-up."""
         return statistics.median(step.seconds for step in self.steps[len(self.steps) // 2 :])
 
 
@@ -91,10 +91,10 @@ def check_parity(
     divided: bool = False,
     slack: float = 0.0,
 ) -> str:
-    """The whole of a recipe for a strategy.
+    """Checks that a strategy matches one process, and that it shards the state as expected.
 
-    Memory is judged where a number of shards is given. `divided` asks only that no rank holds all.
-    `slack` is a share of the whole by which a rank may exceed its part.
+    With `*_shards=N`, each rank must hold 1/N of that state. `divided` requires only that no rank
+    holds all of it. `slack` is an extra allowance, as a fraction of the unsharded size.
     """
     world = trial.world
     expected = reference(workload, world)
@@ -121,7 +121,7 @@ def check_parity(
 def check_learning(
     trial: Trial, trainer: Trainer, workload: Workload, answers: int, most_steps: int
 ) -> Run:
-    """Trains until the loss is well below that of a blind guess among `answers`."""
+    """Trains until the loss is well below that of guessing at random among `answers` classes."""
     goal, steps = math.log(answers) * tolerances.LEARNED.limit, list[Step]()
     while len(steps) < most_steps:
         run = train(trainer, workload, trial.world.size)

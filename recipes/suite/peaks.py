@@ -1,13 +1,13 @@
-"""Dense bf16 peaks from NVIDIA's data sheets, in TFLOP/s. An unknown card has none."""
+"""Dense bf16 peaks from NVIDIA's data sheets, in TFLOP/s. An unknown GPU has none."""
 
 import re
 
-# The first pattern that matches the card's own name wins.
+# The first pattern that matches the GPU's name wins.
 PEAKS = {
     r"\bA100\b": 312,
     r"\bH100 PCIe": 756,
     r"\bH(100|200) NVL": 835,
-    r"\bH100 .*HBM3": 989,  # The SXM card does not say "SXM".
+    r"\bH100 .*HBM3": 989,  # The SXM model's name does not include "SXM".
     r"\bH200\b": 989,
     r"\bGB200\b": 2500,
     r"\bB200\b": 2250,
@@ -16,6 +16,6 @@ PEAKS = {
 
 
 def share_of_peak(gpu_name: str, tflops: float) -> float | None:
-    if "MIG" in gpu_name:  # A slice of a card has a slice of its peak.
+    if "MIG" in gpu_name:  # A MIG slice has only part of the GPU's peak.
         return None
     return next((tflops / peak for name, peak in PEAKS.items() if re.search(name, gpu_name)), None)

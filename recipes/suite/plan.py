@@ -31,7 +31,7 @@ def plan(
     ranks: int | None = None,
     nodes: int = 1,
 ) -> list[Placement]:
-    """Placements that share a launch are next to each other. `gpus` are those of one node."""
+    """Sorted so that recipes which can share ranks are adjacent. `gpus` are one node's."""
     placements = []
     for recipe in recipes:
         needs = recipe.needs

@@ -60,7 +60,7 @@ class Results:
 
 
 def framed(results: Results, nonce: str) -> str:
-    """The results as a launcher's caller finds them among banners and logs."""
+    """The results between marker lines, so that torchkiln can find them in a job's output."""
     line = results.as_json()
     checksum = hashlib.sha256(line.encode()).hexdigest()
     return f"TORCHKILN-RESULTS-BEGIN {nonce}\n{line}\nTORCHKILN-RESULTS-END {nonce} {checksum}"

@@ -1,4 +1,4 @@
-"""Feeds recipes to one set of ranks, and blames the one that crashes or hangs."""
+"""Runs recipes one by one on a set of ranks, and reports which one crashes or hangs."""
 
 import re
 import signal
@@ -20,13 +20,13 @@ from .results import Verdict
 
 WORKER = f"{__package__}.worker"
 START_SECONDS = 300
-# When a rank dies its peers fail too. This is how long the true cause gets to show itself.
+# When a rank dies its peers fail too. Wait this long, so that the root cause is the one reported.
 GRACE_SECONDS = 1.0
 LOG_LINES = 30
 
 
 class Ending(IntEnum):
-    """How a node's ranks ended. Of all the nodes' endings, the lowest explains the others."""
+    """How a node's ranks ended. Across nodes, the lowest value is the root cause."""
 
     CRASHED = 0
     FAILED = 1

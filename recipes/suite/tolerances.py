@@ -1,6 +1,6 @@
-"""Every limit by which a built-in recipe judges a number, with its reason.
+"""Every tolerance that the built-in recipes use, with its reason.
 
-Errors are relative: the largest difference from the reference, over the reference's own size.
+Errors are relative: the largest difference from the reference, divided by the reference's size.
 """
 
 from dataclasses import dataclass
@@ -41,11 +41,11 @@ TRAINING = {
     ),
 }
 
-SHARE = Tolerance(0.15, "of a rank's part: shards are padded. Without sharding it is 1 or more")
-WHOLE_TENSORS = Tolerance(0.13, "of all state: ZeRO cannot divide the largest tensor, an eighth")
+SHARE = Tolerance(0.15, "shards are padded; without sharding a rank is over by 1 or more")
+WHOLE_TENSORS = Tolerance(0.13, "ZeRO cannot split the largest tensor, which is 1/8 of the state")
 
-LEARNED = Tolerance(0.5, "of a blind guess's loss, which no model that ignores its input beats")
-PROGRESS = Tolerance(0.04, "the least fall of the loss: usually 0.12, and 0.02 from batches alone")
+LEARNED = Tolerance(0.5, "half the loss of random guessing needs a model that uses its input")
+PROGRESS = Tolerance(0.04, "the loss usually falls by 0.12; batch noise alone gives 0.02")
 
 RESUMED = Tolerance(1e-5, "GPU kernels add in any order; lost optimizer state gives over 1e-3")
 
@@ -61,4 +61,4 @@ CONVOLUTION = Tolerance(1e-3, "autotuning may choose Winograd or FFT, which roun
 
 TENSOR_CORE_SPEED_UP = Tolerance(2.0, "2 to 3 is usual. Clocks vary, so less is only reported")
 
-OVERLAP = Tolerance(0.1, "streams that take turns give 0, and a free copy engine nearly 1")
+OVERLAP = Tolerance(0.1, "serialised streams give 0, and fully overlapped ones nearly 1")

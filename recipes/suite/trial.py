@@ -1,4 +1,4 @@
-"""What a recipe is handed: its place in the job, and the means to record and to judge."""
+"""A recipe's argument: the rank's place in the job, and methods to record and check metrics."""
 
 import re
 from collections.abc import Iterable
@@ -22,7 +22,7 @@ class Trial:
     folder: Path
     """Scratch space that the ranks of a node share."""
     fabric: str | None = None
-    """What `--fabric` says joins the nodes."""
+    """The network between nodes that `--fabric` asks for."""
     figures: dict[str, Figure] = field(default_factory=dict)
     series: dict[str, list[float]] = field(default_factory=dict)
 

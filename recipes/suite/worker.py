@@ -31,18 +31,18 @@ def main(pipe: Connection, device: str, folder: Path, fabric: str | None) -> Non
     # cuBLAS is deterministic only if this was set before its first use.
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     if device == "cuda" and os.environ["WORLD_SIZE"] != os.environ["LOCAL_WORLD_SIZE"]:
-        # NCCL reads these once, and says only once which network it chose.
+        # NCCL reads these at start-up, which is also the only time it logs its choice of network.
         os.environ.update(LOG_VARIABLES, NCCL_DEBUG_FILE=f"{folder}/{os.environ['RANK']}.nccl")
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
     try:
-        # Time limits are the supervisor's business: it knows which recipe to blame.
+        # The supervisor enforces time limits, because it knows which recipe is running.
         world = join(device, timeout=timedelta(days=1))
     except Exception as error:
         pipe.send(Verdict("failed", _describe(error)))
     else:
         pipe.send(Verdict("passed", "ready"))
-        gc.freeze()  # Collecting after each recipe need not walk all of torch.
+        gc.freeze()  # Keeps torch's own objects out of the collection before each recipe.
         while True:
             recipe = pipe.recv()
             os.ftruncate(log, 0)
@@ -57,7 +57,7 @@ def _run(recipe: Recipe, trial: Trial) -> Verdict:
     try:
         _reset(world)
         status, message = "passed", str(catalog.load(recipe)(trial) or recipe.summary)
-        world.synchronize()  # A kernel's error surfaces late. It belongs to this recipe.
+        world.synchronize()  # CUDA errors are asynchronous: catch this recipe's now.
     except NotRun as reason:
         status, message = "not-run", str(reason)
     except Failed as failure:

@@ -1,4 +1,4 @@
-"""Checkpoints: a folder for each step, which appears whole or not at all."""
+"""Checkpoints: a folder for each saved step, written atomically."""
 
 import json
 import shutil

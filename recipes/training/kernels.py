@@ -1,17 +1,17 @@
-"""Work on all of a model's tensors at once: few launches on a GPU, and no copy of any tensor."""
+"""Multi-tensor operations, which need few kernel launches and copy no tensor."""
 
 from collections.abc import Sequence
 from functools import cache
 
 import torch
 
-# The CPU's norm adds its squares one after another, so its error grows with the tensor.
+# On CPU, norm() sums sequentially and its error grows with size, so split large tensors.
 CPU_PIECE = 2**16
 
 
 @cache
 def has_fused_adamw(device: torch.device) -> bool:
-    """Older torch has it for GPUs only, and refuses either at once or at the first step."""
+    """Tries it. Older torch supports it only on GPUs, and may not raise until the first step."""
     weight = torch.zeros(1, device=device)
     weight.grad = torch.zeros_like(weight)
     try:

@@ -1,4 +1,4 @@
-"""The precision axis. The optimizer works on fp32 weights throughout."""
+"""The precisions to train in. The optimizer always works on fp32 weights."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -84,6 +84,6 @@ def fastest_mixed(device: torch.device) -> str:
 
 
 def allow_tf32(allowed: bool) -> None:
-    """For the whole process, since the backward pass runs in threads of its own."""
+    """Sets it for the whole process, because the backward pass runs in other threads."""
     torch.backends.cuda.matmul.allow_tf32 = allowed
     torch.backends.cudnn.allow_tf32 = allowed

@@ -1,4 +1,4 @@
-"""Nested tensors to and from a folder, as a distributed checkpoint that any ranks can read."""
+"""Saves and loads nested tensors as a distributed checkpoint, for any number of ranks."""
 
 import inspect
 import warnings
@@ -28,8 +28,8 @@ def _call(verb: str, state: dict[str, Any], world: World, **place: object) -> No
         function = getattr(dcp, f"{verb}_state_dict")
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # It warns of one process, which is what was asked for.
+            warnings.simplefilter("ignore")  # It warns when used in a single process.
             function(state, no_dist=world.size == 1, **place)
-    except CheckpointException as error:  # Not an Exception, and a page long.
+    except CheckpointException as error:  # A BaseException with a very long message.
         cause, _ = next(iter(error.failures.values()))
         raise Failed(f"cannot {verb} a checkpoint: {type(cause).__name__}: {cause}") from None

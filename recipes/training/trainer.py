@@ -62,7 +62,7 @@ class Trainer:
 
     @torch.no_grad()
     def evaluate(self, batch: Batch) -> tuple[float, float]:
-        """The summed loss, and the number of targets that were predicted."""
+        """The summed loss, and the number of correct predictions."""
         allow_tf32(self.precision.tf32)
         self.strategy.module.eval()
         totals = torch.zeros(2, device=self.world.device)

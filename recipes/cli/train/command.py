@@ -23,7 +23,7 @@ from .config import Config, from_values
 from .data.rows import read_rows
 from .request import STOP_SIGNALS, JobRequest
 
-# Giving the one option makes a record's value of the other meaningless.
+# With --from-record, giving the option on the left discards the recorded value on the right.
 SUPERSEDES = {"epochs": "steps", "model": "revision", "device": "ranks"}
 UNDER_NSYS = "KILN_UNDER_NSYS"
 GRACE_SECONDS = 1.0
@@ -107,7 +107,7 @@ def place(config: Config, gpus: int, own_ranks: bool) -> Config:
 
 
 def _with_launcher_ranks(config: Config, gpus: int, nodes: Nodes) -> Config:
-    """Fills in the ranks that a launcher asks for. One process on one node asks for nothing."""
+    """Sets the number of ranks from the PET_ variables, unless they describe a single process."""
     if nodes.count == 1 and (gpus or nodes.processes in (None, 1)):
         return config
     return replace(config, ranks=config.ranks or nodes.count * (gpus or nodes.processes or 1))
@@ -141,7 +141,7 @@ def _start_ranks(request: JobRequest, group: NodeGroup) -> int:
     )
     if len(set(group.gather(f"{count} x {device}"))) > 1:
         raise BadInput(
-            f"this node has {count} ranks on {device}, and another has not. "
+            f"this node has {count} ranks on {device}, and another node differs. "
             "Give every node the same GPUs and the same command."
         )
     with launch.launch(f"{__package__}.rank", device, count, request, group=group) as ranks:
@@ -156,12 +156,12 @@ def _start_ranks(request: JobRequest, group: NodeGroup) -> int:
         try:
             return int(max(group.gather(_await_status(ranks, group))))
         except EXPECTED as error:
-            group.abort(str(error))  # Before the ranks go: that would fail the others' too.
+            group.abort(str(error))  # Report it first, or other nodes would blame lost ranks.
             raise
 
 
 def _await_status(ranks: list[launch.Rank], group: NodeGroup) -> int:
-    """Each rank answers with its exit status or its error."""
+    """Waits until every rank has sent its exit status, or one has sent an error."""
     pending, status = list(ranks), 0
     while pending:
         handles = [handle for rank in pending for handle in (rank.pipe, rank.process.sentinel)]
@@ -173,7 +173,7 @@ def _await_status(ranks: list[launch.Rank], group: NodeGroup) -> int:
                 status = answer
                 pending.remove(rank)
                 continue
-            time.sleep(GRACE_SECONDS)  # A peer's death is the better explanation.
+            time.sleep(GRACE_SECONDS)  # If another rank has died, that is the root cause.
             for other in [other for other in pending if other.process.exitcode]:
                 if -(other.process.exitcode or 0) in STOP_SIGNALS:  # Before the first step.
                     return 128 - (other.process.exitcode or 0)

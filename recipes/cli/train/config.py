@@ -53,11 +53,11 @@ def _encoding(text: str) -> str:
         "".encode(text)
         return codecs.lookup(text).name
     except LookupError:
-        raise argparse.ArgumentTypeError(f"{text!r} is no encoding. Try cp1252") from None
+        raise argparse.ArgumentTypeError(f"{text!r} is not an encoding. Try cp1252") from None
 
 
 def _option(default: Any, parse: Parser | None, about: str, *, fixed: bool = False) -> Any:
-    """No parser makes a flag. A run cannot be resumed with another value of a fixed option."""
+    """With `parse=None` it is a switch. A `fixed` option cannot change when a run resumes."""
     return field(default=default, metadata={"parse": parse, "about": about, "fixed": fixed})
 
 
@@ -83,11 +83,11 @@ class Config:
         None, _number(int, 4, 2**20), "tokens in a row: 512, or the model's limit", fixed=True
     )
 
-    batch_size: int = _option(8, _number(int, 1, 2**20), "rows a step, over all ranks", fixed=True)
-    accumulation: int = _option(1, _COUNT, "parts in which a rank works through its rows")
+    batch_size: int = _option(8, _number(int, 1, 2**20), "rows per step, on all ranks", fixed=True)
+    accumulation: int = _option(1, _COUNT, "micro-batches in each step, on each rank")
     epochs: int = _option(1, _COUNT, "passes over the data")
     steps: int | None = _option(None, _COUNT, "steps in all, in place of --epochs")
-    learning_rate: float = _option(5e-5, _number(float, 0), "the highest, for AdamW")
+    learning_rate: float = _option(5e-5, _number(float, 0), "AdamW's peak learning rate")
     schedule: str = _option("linear", _one_of(SCHEDULES), ", ".join(SCHEDULES))
     warmup: int = _option(0, _AMOUNT, "steps over which the learning rate rises")
     weight_decay: float = _option(0.01, _number(float, 0), "for AdamW")

@@ -1,4 +1,4 @@
-"""Guards a run's folder."""
+"""Locks a run's folder, and protects a user's files in it."""
 
 import fcntl
 from collections.abc import Iterator
@@ -34,4 +34,6 @@ def _claim(out: Path, lock: IO[str]) -> None:
         return
     for name in (CHECKPOINTS, EXPORT, metrics.NAME):
         if (out / name).exists():
-            raise BadInput(f"{out / name} is not a run's and would be lost. Choose another --out.")
+            raise BadInput(
+                f"{out / name} is not from a run, and would be lost. Choose another --out."
+            )

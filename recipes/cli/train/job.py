@@ -28,7 +28,7 @@ from .profiling import Profiler
 from .request import STOP_SIGNALS, JobRequest
 from .source import ModelSource
 
-# fp16 skips a step that overflows and halves its scale. After this many, no scale will do.
+# fp16 skips a step that overflows and halves its loss scale. This many in a row is divergence.
 MAX_OVERFLOWS_IN_A_ROW = 30
 
 
@@ -88,7 +88,7 @@ class Job:
 
     def _train(self) -> None:
         steps = range(self.trainer.steps_done, self.steps)
-        self._evaluate()  # A checkpoint comes before its step's evaluation.
+        self._evaluate()  # A resumed run may still owe its last step's evaluation.
         with closing(Profiler(self.request.profile, self.world, self.out, steps)) as profiler:
             for number in steps:
                 if self._must_stop():
@@ -100,7 +100,7 @@ class Job:
                 self._evaluate()
 
     def _must_stop(self) -> bool:
-        """A signal may reach one rank only, or reach each at another step."""
+        """Ranks must agree: a signal may reach only one, or reach them at different steps."""
         self.stopped_by = max(self.world.gather(self.signal_received))
         return bool(self.stopped_by)
 
@@ -179,7 +179,7 @@ class Job:
         ranks = trainer.strategy.data_ranks
         if config.batch_size < ranks * config.accumulation:
             raise BadInput(
-                f"--batch-size {config.batch_size} is the rows of a whole step: too few for "
+                f"--batch-size {config.batch_size} counts the rows of a whole step: too few for "
                 f"{ranks} ranks with --accumulation {config.accumulation}. Raise it."
             )
         return trainer

@@ -51,7 +51,7 @@ class Metrics:
             self.board.close()
 
     def _truncate_after(self, steps_done: int, evaluates_first: bool) -> None:
-        """Steps past the checkpoint will be taken again, and a kill may have torn the last line."""
+        """Drops the steps after the checkpoint, which will be repeated, and a partial last line."""
         self.file.seek(0)
         kept = 0
         with suppress(ValueError, KeyError, TypeError):

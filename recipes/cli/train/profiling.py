@@ -14,7 +14,7 @@ SKIPPED, TRACED = 2, 3
 class Profiler:
     def __init__(self, tool: str | None, world: World, out: Path, steps: range) -> None:
         self.tool, self.world, self.folder = tool, world, out / "profile"
-        # The first steps choose kernels and allocate, so a run of some length skips them.
+        # Skip the warm-up steps, if the run is long enough.
         self.traced = steps[: SKIPPED + TRACED][-TRACED:] if tool else range(0)
         self.nvtx = tool == "nsys" and world.on_gpu
         self.tracing = ExitStack()

@@ -43,6 +43,6 @@ def run(request: JobRequest) -> int:
             "or use --activation-checkpointing or --strategy fsdp."
         ) from None
     except OSError as error:
-        raise Failed(f"{error}. Put that right, then run the same command to resume.") from None
+        raise Failed(f"{error}. Fix that, then run the same command to resume.") from None
     dist.destroy_process_group()
     return status

@@ -1,4 +1,4 @@
-"""run.json: what a run was, well enough to resume it and to repeat it."""
+"""run.json: the record of a run, with all that is needed to resume or repeat it."""
 
 import json
 import os

@@ -16,4 +16,4 @@ class JobRequest:
     out: Path
     profile: str | None
     repeated_record: dict[str, Any] | None
-    """The record of a run whose data this one must have."""
+    """With --from-record, that run's record. The data must match it."""

@@ -88,8 +88,8 @@ class ModelSource:
         return model
 
     def export(self, classes: Sequence[str], checkpoint: Path, folder: Path) -> None:
-        """Reads the weights into a fresh model, so it matters not how they were divided."""
-        transformers.logging.set_verbosity_error()  # It has said all this at the first build.
+        """Loads the checkpoint into a new model, so that the training strategy does not matter."""
+        transformers.logging.set_verbosity_error()  # The first build already logged its warnings.
         model, temporary = self.build(classes), folder.with_name(f".{folder.name}.draft")
         storage.load({"model": model.state_dict()}, checkpoint, World(torch.device("cpu")))
         shutil.rmtree(temporary, ignore_errors=True)

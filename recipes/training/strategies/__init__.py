@@ -1,4 +1,4 @@
-"""The strategy axis: a file per technique, imported only when it is asked for."""
+"""Parallelism strategies: a file for each technique, imported only when it is used."""
 
 import importlib
 from collections.abc import Callable

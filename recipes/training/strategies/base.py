@@ -52,7 +52,7 @@ class Strategy:
         return self.optimizer
 
     def no_sync(self) -> AbstractContextManager[object]:
-        """While this is active, a backward pass need not talk to other ranks."""
+        """Inside this context, a backward pass may skip synchronising gradients across ranks."""
         return nullcontext()
 
     def copies(self, parameter: torch.Tensor) -> int:
@@ -64,7 +64,7 @@ class Strategy:
             return Score(*self.module(batch))
 
     def accumulate(self, micro_batches: list[Batch], weight: float) -> torch.Tensor:
-        """Leaves the gradient of `weight` times the summed loss, and returns that sum."""
+        """Accumulates the gradient of `weight` times the summed loss, and returns that sum."""
         total = torch.zeros((), device=self.world.device)
         for micro_batch in micro_batches:
             with nullcontext() if micro_batch is micro_batches[-1] else self.no_sync():
@@ -113,7 +113,7 @@ class Strategy:
         for name, weight in self.model.named_parameters():
             if weight in own and weight.requires_grad:
                 # Before its first step AdamW has no state, and loading needs tensors to fill.
-                # Fused, it keeps its count beside the weights.
+                # Fused AdamW keeps its step counter on the weights' device.
                 counter = weight.device if optimizer.defaults.get("fused") else None
                 moments[name] = optimizer.state[weight] = optimizer.state[weight] or {
                     "step": torch.zeros((), device=counter),
@@ -123,7 +123,7 @@ class Strategy:
         return {"model": without_extra_state(self.model.state_dict()), "optimizer": moments}
 
     def restore(self, state: State) -> None:
-        """Takes `state` back once it is filled. Here it holds the live tensors themselves."""
+        """Applies a loaded `state`. Nothing to do here, because it was loaded in place."""
 
     def gradients(self) -> Iterable[tuple[torch.Tensor, torch.Tensor]]:
         for parameter in self.module.parameters():
@@ -155,7 +155,7 @@ def without_extra_state(weights: State) -> State:
 
 
 class _ScalerAdapter(torch.optim.Optimizer):
-    """Shows the gradient scaler the norm over all ranks, in place of one rank's gradients.
+    """A stand-in optimizer that gives GradScaler the global norm instead of one rank's gradients.
 
     An overflow anywhere makes the norm infinite everywhere. So all ranks skip the same steps, and
     one scaler serves every strategy, however it splits the gradients.

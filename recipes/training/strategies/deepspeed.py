@@ -63,11 +63,9 @@ class Stage1(Strategy):
         total = torch.zeros((), device=self.world.device)
         for micro_batch in micro_batches:
             loss = self.forward(micro_batch).loss.sum()
-            self.module.backward(
-                loss * weight * len(micro_batches)
-            )  # The engine takes the parts' mean.
+            self.module.backward(loss * weight * len(micro_batches))  # DeepSpeed averages them.
             if micro_batch is not micro_batches[-1]:
-                self.module.step()  # Only counts. The last one, in `update`, applies.
+                self.module.step()  # Only counts the micro-batch. `update` makes the last call.
             total += loss.detach()
         return total
 

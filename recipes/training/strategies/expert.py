@@ -69,7 +69,7 @@ def _exchange(rows: torch.Tensor, sent: list[int], received: list[int]) -> torch
 
 
 class _Exchange(torch.autograd.Function):
-    """Gradients travel back the way that the rows came."""
+    """An all-to-all whose backward pass sends the gradients back along the same routes."""
 
     @staticmethod
     def forward(ctx: Any, rows: torch.Tensor, sent: list[int], received: list[int]) -> torch.Tensor:

@@ -21,7 +21,7 @@ class DataParallel(Strategy):
 
 
 class _InPrecision(nn.Module):
-    """Autocast's type belongs to a thread, so each replica has to set it for itself."""
+    """Autocast is thread-local, so each DataParallel replica has to enter it itself."""
 
     def __init__(self, model: Model, precision: Precision) -> None:
         super().__init__()

@@ -100,7 +100,7 @@ def newest_hybrid(model: Model, world: World, *settings: Any) -> Strategy:
 
 
 def fsdp2_skip_reason(world: World) -> str | None:
-    """All ranks must ask together."""
+    """Why FSDP2 cannot run here, or None. It runs a collective, so every rank must call it."""
     if not hasattr(fsdp, "fully_shard"):
         return f"torch {torch.__version__} has no torch.distributed.fsdp.fully_shard"
     if world.on_gpu or (
@@ -114,14 +114,14 @@ fsdp2_obstacle = fsdp2_skip_reason  # Users' recipes may import it by this name.
 
 
 def _gloo_sums_instead_of_averaging(world: World) -> bool:
-    """Before torch 2.9 it silently does when asked to average, so FSDP2's gradients are wrong."""
+    """Before torch 2.9 gloo treats ReduceOp.AVG as SUM, which makes FSDP2's gradients wrong."""
     result = torch.zeros(1)
     reduce_scatter(result, torch.ones(world.size), dist.ReduceOp.AVG)
     return result.item() == world.size > 1
 
 
 def replicas(world: World) -> int:
-    """One for each host, so that the busiest traffic stays inside it. One host makes two."""
+    """One replica per host, so that sharding traffic stays inside it. A single host gets two."""
     return max(2, world.nodes)
 
 

@@ -37,7 +37,7 @@ def read_json_lines(path: Path, columns: Sequence[str], encoding: str) -> Record
         except (ValueError, RecursionError) as error:
             raise BadInput(f"{path}:{number}: {getattr(error, 'msg', error)}. {fix}") from None
         if not isinstance(record, dict):
-            raise BadInput(f"{path}:{number}: this is no object. {fix}")
+            raise BadInput(f"{path}:{number}: not a JSON object. {fix}")
         values = list(record.values())
         yield number, [values[at] for at in _locate(columns, list(record), f"{path}:{number}")]
 
@@ -73,7 +73,7 @@ def read_table(path: Path, columns: Sequence[str], encoding: str) -> Records:
 
 
 def read_parquet(path: Path, columns: Sequence[str], encoding: str) -> Records:
-    """Rows stand in for lines."""
+    """Yields row numbers in place of line numbers."""
     if not installed("pyarrow"):
         raise BadInput(f"{path}: reading Parquet needs pyarrow. Add it to the image.")
     import pyarrow.parquet

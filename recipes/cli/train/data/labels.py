@@ -21,7 +21,7 @@ class Labels:
         self.numbers = {name.casefold(): number for number, name in enumerate(known)}
         self.spellings = set(known)
         self.seen_once: dict[int, str] = {}
-        """The place of each label that only one row has had."""
+        """The file and line of each label that has appeared only once."""
 
     def number(self, row: Row) -> int:
         if row.label is None:
@@ -38,7 +38,7 @@ class Labels:
         return number
 
     def warn_of_rare_labels(self) -> None:
-        """A typo or a row of totals makes a class of its own, and only its rarity shows it."""
+        """A label that appears only once is often a typo, or a row of totals."""
         for number, place in islice(self.seen_once.items(), MAX_NOTES):
             _note(f"{place}: only this row has the label {self.names[number]!r}. Is it a mistake?")
         if len(self.seen_once) > MAX_NOTES:
@@ -58,7 +58,7 @@ class Labels:
 
 
 def in_class_order(names: Sequence[str], trained: Sequence[str]) -> list[str]:
-    """As a model that already knows these labels has them, else sorted, numbers by value."""
+    """The model's own order if it has the same labels. Else sorted, numerically if possible."""
     if sorted(name.casefold() for name in trained) == sorted(name.casefold() for name in names):
         return list(trained)
     if all(re.fullmatch(r"-?\d{1,18}", name) for name in names):

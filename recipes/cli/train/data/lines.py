@@ -11,7 +11,7 @@ from pathlib import Path
 from ....errors import BadInput
 
 MAX_LINE_LENGTH = 2**24
-# UTF-32's mark begins with UTF-16's, so it comes first.
+# UTF-32's byte order mark begins with UTF-16's, so it is tested first.
 MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",

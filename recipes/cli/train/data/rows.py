@@ -59,7 +59,7 @@ def _text(value: object, place: str) -> str:
     if not isinstance(value, str):
         raise BadInput(f"{place}: the text is {value!r:.40}, not a string. Check --text-column.")
     if found := NOT_TEXT.search(value):
-        raise BadInput(f"{place}: the text holds {found[0]!a}, which is no character. Remove it.")
+        raise BadInput(f"{place}: the text holds {found[0]!a}, an invalid character. Remove it.")
     return value
 
 

@@ -1,4 +1,4 @@
-"""A shuffle that needs no memory: it tells which example comes at any one position."""
+"""A shuffle in constant memory: it computes which example belongs at a given position."""
 
 import hashlib
 
@@ -6,7 +6,7 @@ ROUNDS = 6
 
 
 def shuffled(position: int, count: int, key: str) -> int:
-    """A Feistel network permutes a range of 4^k numbers. It is applied until one falls in ours."""
+    """A Feistel network permutes 4^k numbers. It is repeated until the result is below `count`."""
     half = max(2, (count.bit_length() + 1) // 2)
     mask = (1 << half) - 1
     while True:

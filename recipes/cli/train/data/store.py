@@ -1,4 +1,4 @@
-"""Tokenised examples on disk. Any one is read in constant time, and none is kept in memory."""
+"""Tokenised examples on disk, with constant-time random access. None is kept in memory."""
 
 import json
 import shutil

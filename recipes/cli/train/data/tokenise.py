@@ -40,7 +40,7 @@ def masked(rows: Iterable[Row], tokenizer: Any, length: int, labels: Labels) -> 
 
 
 def labelled(rows: Iterable[Row], tokenizer: Any, length: int, labels: Labels) -> Iterator[Example]:
-    """A long row is cut short."""
+    """A long row is truncated."""
     for chunk in _chunks(rows):
         encoded = _encode(tokenizer, chunk, truncation=True, max_length=length)
         yield from map(Example, encoded, map(labels.number, chunk))
