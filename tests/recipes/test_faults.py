@@ -61,7 +61,12 @@ ABSENT = ["attention-cudnn-absent", "sparsity-absent"]
 
 @pytest.fixture(scope="module")
 def checks(cli):
-    others = ["axes-are-independent", "speed-with-a-delay", "speed-on-every-rank"]
+    others = [
+        "axes-are-independent",
+        "ddp-accumulating",
+        "speed-with-a-delay",
+        "speed-on-every-rank",
+    ]
     return cli.certify(*STAND_INS, *ABSENT, *others, *CASES, env=FAULTS).checks
 
 
@@ -84,10 +89,19 @@ def test_pipeline_and_experts_train_in_mixed_precision(checks):
     assert checks["axes-are-independent"]["status"] == "passed", checks["axes-are-independent"]
 
 
+def test_ddp_synchronises_once_a_step_however_many_micro_batches(checks):
+    figures = checks["ddp-accumulating"]["figures"]
+
+    assert figures["all_reduces_with_4"] == figures["all_reduces_with_1"] > 0
+
+
 def test_24_a_delay_in_the_optimizer_shows_in_every_sample(checks):
     tokens, delay = 64, 0.1
 
-    assert max(checks["speed-with-a-delay"]["series"]["train_tokens_per_s"]) < tokens / delay
+    samples = checks["speed-with-a-delay"]["series"]["train_tokens_per_s"]
+
+    # The lower bound is loose, for a busy machine. It catches a speed that is always too low.
+    assert tokens / (10 * delay) < max(samples) < tokens / delay
 
 
 def test_several_ranks_time_all_reduce_too(checks):

@@ -13,23 +13,52 @@ from recipes.training.strategies import STRATEGIES
 DOCS = Path(__file__).parents[2] / "docs"
 
 
-def first_column(page):
-    cells = re.findall(r"^\| (.*?) \|", (DOCS / page).read_text(), re.MULTILINE)
-    return set(re.findall("`(.*?)`", " ".join(cells)))
+def table(page, heading):
+    """The other cells of a row, by each quoted name in its first cell. `heading` is the first."""
+    text = (DOCS / page).read_text()
+    body = re.search(rf"^\| {heading} \|.*\n.*\n((?:\|.*\n)+)", text, re.MULTILINE)[1]
+    rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in body.splitlines())
+    return {name: rest for first, *rest in rows for name in re.findall("`(.*?)`", first)}
 
 
-def test_every_recipe_is_in_the_table():
-    assert {recipe.name for recipe in catalog.discover()} <= first_column("recipes.md")
+def test_the_table_has_exactly_the_recipes_with_their_needs():
+    rows, recipes = table("recipes.md", "Recipe"), catalog.discover()
+
+    assert set(rows) == {recipe.name for recipe in recipes}
+    for recipe in recipes:
+        _, needs, has_run_on = rows[recipe.name]
+        for need in filter(None, str(recipe.needs).split(", ")):
+            assert need.removeprefix("a ") in needs, recipe.name
+        assert (has_run_on == "stand-in") == bool(recipe.needs.gpus), recipe.name
 
 
-def test_every_finding_is_in_the_table():
-    assert set(JUDGES) <= first_column("doctor.md")
+def test_the_table_has_exactly_the_findings_in_their_order():
+    assert list(table("doctor.md", "Name")) == list(JUDGES)
 
 
-def test_every_option_and_strategy_is_in_a_table():
-    options = {config.flag(option.name) for option in fields(config.Config)}
+def test_the_tables_have_exactly_the_options_and_strategies(cli):
+    offered = re.findall(r"^  (--[a-z-]+)", cli("train", "--help").stdout, re.MULTILINE)
 
-    assert options | set(STRATEGIES) <= first_column("training.md")
+    assert set(table("training.md", "Option")) == set(offered)
+    assert set(table("training.md", "Strategy")) == set(STRATEGIES)
+
+
+def test_the_marked_options_are_those_that_cannot_change_on_resuming():
+    marked = re.findall(r"`(--[a-z-]+)` \\\*", (DOCS / "training.md").read_text())
+
+    assert set(marked) == {"--data", *map(config.flag, config.fixed_options())}
+
+
+def test_the_documented_defaults_are_the_real_ones():
+    rows = table("training.md", "Option")
+
+    for option in fields(config.Config):
+        documented = rows[config.flag(option.name)][0]
+        if type(option.default) in (int, float):
+            numbers = map(float, re.findall(r"\d[\d.e-]*", documented))
+            assert option.default in numbers, option.name
+        elif option.default:
+            assert f"`{option.default}`" in documented, option.name
 
 
 def test_every_precision_can_be_asked_for():

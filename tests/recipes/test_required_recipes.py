@@ -1,5 +1,6 @@
 """The three recipes that levels require fail in an interpreter whose torch is sabotaged."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -24,10 +25,19 @@ def test_sabotage_fails_its_own_recipe_and_no_other(cli, name, cause):
     assert statuses == {"fsdp": "passed", "amp": "passed", "nccl": "passed", name: "failed"}
 
 
-def test_one_rank_passes_but_claims_no_sharding_or_bandwidth(cli):
-    for name in ("fsdp", "nccl"):
-        done = cli("run", name, "--ranks", 1)
+@pytest.mark.parametrize(
+    ("name", "always", "only_with_several"),
+    [
+        ("fsdp", "parameters_per_rank_mib", r"_share$"),
+        ("nccl", "backend", r"_gb_per_s$"),
+    ],
+)
+def test_one_rank_passes_but_claims_no_sharding_or_bandwidth(cli, name, always, only_with_several):
+    for ranks in (1, 2):
+        done = cli("run", name, "--ranks", ranks)
+        metrics = re.findall(r"^  (\w+): ", done.stdout, re.MULTILINE)
 
         assert done.returncode == 0, done.stdout
-        assert "share" not in done.stdout
-        assert "gb_per_s" not in done.stdout
+        assert always in metrics
+        assert ranks > 1 or not re.search("share|gb_per_s", done.stdout)
+        assert any(re.search(only_with_several, metric) for metric in metrics) == (ranks > 1)

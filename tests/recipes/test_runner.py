@@ -102,6 +102,7 @@ def test_broken_torch_is_a_result_and_listing_still_works(cli, tmp_path):
 def test_ranks_that_cannot_meet_fail_every_recipe(cli):
     done = cli.certify("fsdp", "nccl", env={"GLOO_SOCKET_IFNAME": "absent0"})
 
+    assert set(done.checks) == {"fsdp", "nccl"}
     for check in done.checks.values():
         assert check["status"] == "failed"
         assert "the ranks did not start" in check["message"]

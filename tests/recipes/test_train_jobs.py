@@ -176,7 +176,11 @@ def test_evaluation_agrees_with_transformers_own_loss(cli, root, outcomes, revie
 
 
 def test_a_finished_run_is_not_trained_again(cli, root, outcomes):
+    starts = json.loads((root / "reference" / "run.json").read_text())["starts"]
+
     assert outcomes["finished"][0] == 0
+    # Training again from step 0 would write the same metrics.
+    assert [start["steps_done"] for start in starts] == [0, 8]
     assert cli.metric(root / "reference", "step") == list(range(1, 9))
 
 
