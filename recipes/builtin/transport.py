@@ -15,10 +15,8 @@ from ..suite.measure import MIB
 def transport(trial: Trial) -> str:
     """NCCL's own log shows that it joined the nodes by the fabric that was asked for."""
     world = trial.world
-    for values in (
-        1,
-        trial.sized(cpu=MIB, gpu=16 * MIB),
-    ):  # Small uses NCCL's trees, large its rings.
+    # NCCL connects its trees and rings on first use, so send a small message and a large one.
+    for values in (1, trial.sized(cpu=MIB, gpu=16 * MIB)):
         world.sum(torch.ones(values, device=world.device))
     world.synchronize()
     log = Path(os.environ["NCCL_DEBUG_FILE"])

@@ -75,10 +75,7 @@ class _Chunker:
                 _add_product(into[1], chunk.T, hidden[rows])
                 if bias is not None:
                     into[2].add_(chunk.sum(0, dtype=torch.float32))
-            del (
-                chunk,
-                backward,
-            )  # Free it now, so that the next chunk reuses its memory.
+            del chunk, backward  # So that the next chunk reuses their memory.
         return Score(loss, correct)
 
     def _post_processed(

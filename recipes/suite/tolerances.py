@@ -41,10 +41,14 @@ TRAINING = {
     ),
 }
 
+# A fraction of a rank's expected part of the state.
 SHARE = Tolerance(0.15, "shards are padded; without sharding a rank is over by 1 or more")
+# A fraction of the whole state.
 WHOLE_TENSORS = Tolerance(0.13, "ZeRO cannot split the largest tensor, which is 1/8 of the state")
 
-LEARNED = Tolerance(0.5, "half the loss of random guessing needs a model that uses its input")
+# A fraction of the loss of random guessing.
+LEARNED = Tolerance(0.5, "a model that ignores its input cannot beat random guessing")
+# The fraction by which the loss must fall.
 PROGRESS = Tolerance(0.04, "the loss usually falls by 0.12; batch noise alone gives 0.02")
 
 RESUMED = Tolerance(1e-5, "GPU kernels add in any order; lost optimizer state gives over 1e-3")

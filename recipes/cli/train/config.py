@@ -83,7 +83,7 @@ class Config:
         None, _number(int, 4, 2**20), "tokens in a row: 512, or the model's limit", fixed=True
     )
 
-    batch_size: int = _option(8, _number(int, 1, 2**20), "rows per step, on all ranks", fixed=True)
+    batch_size: int = _option(8, _number(int, 1, 2**20), "rows a step, over all ranks", fixed=True)
     accumulation: int = _option(1, _COUNT, "micro-batches in each step, on each rank")
     epochs: int = _option(1, _COUNT, "passes over the data")
     steps: int | None = _option(None, _COUNT, "steps in all, in place of --epochs")
