@@ -1,4 +1,4 @@
-"""What hardware and software this is. torch is asked in a process of its own: it may be broken."""
+"""Detects hardware and software. torch is queried in a subprocess, because it may be broken."""
 
 import importlib.metadata
 import importlib.util
@@ -87,15 +87,15 @@ def ask_torch() -> Machine:
     versions = {"torch": str(torch.__version__)}
     if torch.version.cuda:
         versions["cuda"] = torch.version.cuda
-        # A broken library is for its recipe to report, with the cause.
+        # Ignore a broken library here: its own recipe reports it, with the cause.
         with suppress(Exception):
             if packed := torch.backends.cudnn.version():
                 versions["cudnn"] = cudnn_version(packed)
         with suppress(Exception):
             versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    cards = map(torch.cuda.get_device_properties, range(count))
-    gpus = (Gpu(card.name, f"{card.major}.{card.minor}", card.total_memory >> 20) for card in cards)
+    devices = map(torch.cuda.get_device_properties, range(count))
+    gpus = (Gpu(one.name, f"{one.major}.{one.minor}", one.total_memory >> 20) for one in devices)
     return Machine(tuple(gpus), versions)
 
 

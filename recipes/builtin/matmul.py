@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Matrix multiplication: its accuracy and its speed."""
 
 from functools import partial
 
@@ -15,11 +15,11 @@ ROWS_CHECKED = 256
 
 @recipe()
 def matmul(trial: Trial) -> str:
-    """Products in fp32, bf16 and fp16 agree with float64; TFLOP/s against the card's peak."""
+    """Matmuls in fp32, bf16 and fp16 agree with float64; TFLOP/s against the GPU's peak."""
     world, size = trial.world, trial.sized(cpu=256, gpu=8192)
     speeds = {}
     for name in ("fp32", "bf16", "fp16"):
-        if PRECISIONS[name].obstacle(world.device):
+        if PRECISIONS[name].skip_reason(world.device):
             continue
         left, right = torch.randn(2, size, size, device=world.device).to(PRECISIONS[name].dtype)
         # The reference is made on the host, so that it does not depend on the library under test.

@@ -15,7 +15,8 @@ from ..suite.measure import MIB
 def transport(trial: Trial) -> str:
     """NCCL's own log shows that it joined the nodes by the fabric that was asked for."""
     world = trial.world
-    for values in (1, trial.sized(cpu=MIB, gpu=16 * MIB)):  # It connects trees and rings on demand.
+    # NCCL connects its trees and rings on first use, so send a small message and a large one.
+    for values in (1, trial.sized(cpu=MIB, gpu=16 * MIB)):
         world.sum(torch.ones(values, device=world.device))
     world.synchronize()
     log = Path(os.environ["NCCL_DEBUG_FILE"])
@@ -31,8 +32,8 @@ def transport(trial: Trial) -> str:
     trial.record("network", networks)
     trial.record("gpu direct rdma", 0 < direct == channels)
     trial.record("multi node nvlink", ranks[0].nvlink)
-    if objection := fabric.objection(ranks, trial.fabric, sorted(devices)):
-        raise Failed(objection)
+    if rejection := fabric.rejection(ranks, trial.fabric, sorted(devices)):
+        raise Failed(rejection)
     if not channels:
         return f"NVLink joins the nodes; beyond it NCCL would use {used} through NET/{networks}"
     return f"{used} through NET/{networks}, with GPUDirect RDMA on {direct} of {channels} channels"

@@ -1,18 +1,18 @@
-"""What the doctor says of one subject."""
+"""The result of one of the doctor's checks."""
 
 from dataclasses import dataclass, field
 from typing import Literal
 
 from ..suite.results import Figure
 
-Status = Literal["passed", "warning", "failed", "not-run"]
+FindingStatus = Literal["passed", "warning", "failed", "not-run"]
 Fault = Literal["image", "launch"]
 """The launch is everything around the image: the options, the mounts, and the host."""
 
 
 @dataclass(frozen=True)
 class Finding:
-    status: Status
+    status: FindingStatus
     message: str
     fault: Fault | None = None
     cause: str | None = None
@@ -21,8 +21,8 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Seen:
-    """The real numbers, before they are judged."""
+class Observation:
+    """What was measured. Its methods turn it into a finding with a status."""
 
     message: str
     figures: dict[str, Figure] = field(default_factory=dict)
@@ -36,8 +36,8 @@ class Seen:
     def failed(self, fault: Fault, cause: str, fix: str) -> Finding:
         return self.problem(True, fault, cause, fix)
 
-    def problem(self, grave: bool, fault: Fault, cause: str, fix: str) -> Finding:
-        status: Status = "failed" if grave else "warning"
+    def problem(self, fatal: bool, fault: Fault, cause: str, fix: str) -> Finding:
+        status: FindingStatus = "failed" if fatal else "warning"
         return Finding(status, self.message, fault, cause, fix, self.figures)
 
 

@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..ranks.launch import MOST_RANKS
+from ..ranks.launch import MAX_RANKS
 
 if TYPE_CHECKING:
     from .trial import Trial
@@ -75,13 +75,13 @@ def recipe(
 ) -> Callable[[Body], Body]:
     """Marks a top-level function as a recipe. Every argument must be a literal.
 
-    ranks: the fewest ranks on which it shows anything.
-    gpus: the fewest GPUs on each node. With none, it runs on CPU too.
-    capability: the least compute capability, where it runs on a GPU.
+    ranks: the minimum number of ranks.
+    gpus: the minimum number of GPUs on each node. With 0, it runs on CPU too.
+    capability: the minimum compute capability, when it runs on a GPU.
     libraries: top-level modules, without which it is listed as not run.
     seconds: its time limit.
-    nodes: the fewest nodes.
-    one_node: its ranks must share a folder, so each node runs it apart from the others.
+    nodes: the minimum number of nodes.
+    one_node: its ranks must share a folder, so each node runs it separately.
     """
     return lambda body: body
 
@@ -142,5 +142,5 @@ def _fits(need: str, value: object) -> bool:
     if need == "one_node":
         return isinstance(value, bool)
     if need in ("ranks", "gpus", "nodes"):
-        return isinstance(value, int) and 0 <= value <= MOST_RANKS
+        return isinstance(value, int) and 0 <= value <= MAX_RANKS
     return isinstance(value, int | float) and 0 <= value <= 1e6

@@ -7,11 +7,11 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from recipes.cli.train.config import Config
+from recipes.cli.train.data import lines
+from recipes.cli.train.data.labels import Labels, in_class_order
+from recipes.cli.train.data.rows import Row, read_rows
 from recipes.errors import BadInput
-from recipes.train.config import Config
-from recipes.train.data import lines
-from recipes.train.data.labels import Labels, in_class_order
-from recipes.train.data.rows import Row, read_rows
 
 ROWS = [('Café, "fine"; yes', "good"), ("two\nlines", "bad")]
 CSV = 'text,label\n"Café, ""fine""; yes",good\n"two\nlines",bad\n'
@@ -92,7 +92,7 @@ BROKEN = [
     ("a.jsonl", '{"text": "a", "label": [1, 2]}', "a.jsonl:1: the label is [1, 2]"),
     ("a.jsonl", '{"text": "a", "label": NaN}', "a.jsonl:1: 'label' is empty"),
     ("a.jsonl", '{"text": "\\ud800", "label": 1}', "a.jsonl:1: the text holds '\\ud800'"),
-    ("a.json", '[{"text": "a", "label": 1}]', "a.json:1: this is no object"),
+    ("a.json", '[{"text": "a", "label": 1}]', "a.json:1: not a JSON object"),
     ("a.parquet", "not parquet", "a.parquet: cannot be read as Parquet"),
     ("a.xlsx", "PK", "a.xlsx: the name must end in one of"),
 ]
@@ -106,14 +106,14 @@ def test_a_fault_is_reported_with_its_place(tmp_path, name, content, message):
 
 def test_an_endless_line_is_refused(tmp_path):
     with pytest.raises(BadInput, match=r"a\.txt:2: the line has over"):
-        read(tmp_path / "a.txt", "short\n" + "x" * (lines.LONGEST_LINE + 1), "causal-lm")
+        read(tmp_path / "a.txt", "short\n" + "x" * (lines.MAX_LINE_LENGTH + 1), "causal-lm")
 
 
 def test_doubtful_labels_are_pointed_out(capsys):
     labels, words = Labels(), ["good", "bad", "Good", "Good"]
 
     numbers = [labels.number(Row(f"a.csv:{n}", "", word)) for n, word in enumerate(words, 1)]
-    labels.point_out_strays()
+    labels.warn_of_rare_labels()
 
     assert numbers == [0, 1, 0, 0]
     assert capsys.readouterr().err.splitlines() == [

@@ -6,12 +6,12 @@ import re
 import pytest
 import torch
 
+from recipes.cli.train import folder
+from recipes.cli.train.metrics import Metrics
 from recipes.errors import BadInput
 from recipes.models.wide import SMALL
 from recipes.ranks.world import World
 from recipes.suite.parity import train, trainer_for
-from recipes.train import folder
-from recipes.train.metrics import Metrics
 from recipes.training import checkpoint
 
 WORLD = World(torch.device("cpu"))
@@ -29,8 +29,8 @@ def test_a_crash_while_saving_leaves_the_last_checkpoint(trainer, tmp_path, monk
     first = checkpoint.save(trainer, tmp_path)
     expected = train(trainer, SMALL, 1, steps=2).losses
 
-    def fill_the_disk(draft):
-        (draft / "half").touch()
+    def fill_the_disk(temporary):
+        (temporary / "half").touch()
         raise OSError("No space left on device")
 
     with monkeypatch.context() as patch:

@@ -21,7 +21,7 @@ class DataParallel(Strategy):
 
 
 class _InPrecision(nn.Module):
-    """Autocast's type belongs to a thread, so each replica has to set it for itself."""
+    """Autocast is thread-local, so each DataParallel replica has to enter it itself."""
 
     def __init__(self, model: Model, precision: Precision) -> None:
         super().__init__()
@@ -39,7 +39,7 @@ class Ddp(Strategy):
         device_ids = [self.world.device] if self.world.on_gpu else None
         return DistributedDataParallel(super().parallelise(), device_ids=device_ids)
 
-    def holding_gradients_back(self) -> AbstractContextManager[object]:
+    def no_sync(self) -> AbstractContextManager[object]:
         return self.module.no_sync()
 
 

@@ -8,17 +8,17 @@ from multiprocessing.connection import Connection
 import torch
 import torch.distributed as dist
 
-from ..errors import BadInput, Failed, NotRun
-from ..ranks.world import join
+from ...errors import BadInput, Failed, NotRun
+from ...ranks.world import join
 from . import folder
-from .command import Request
 from .job import Job
+from .request import JobRequest
 
 # Long enough for the slowest rank to download a model or write a checkpoint.
 TIMEOUT = timedelta(minutes=30)
 
 
-def main(pipe: Connection, request: Request) -> None:
+def main(pipe: Connection, request: JobRequest) -> None:
     answer: int | Exception
     try:
         answer = run(request)
@@ -32,7 +32,7 @@ def main(pipe: Connection, request: Request) -> None:
         pipe.recv()  # Wait to be stopped: leaving would make the other ranks fail too.
 
 
-def run(request: Request) -> int:
+def run(request: JobRequest) -> int:
     world = join(str(request.config.device), TIMEOUT)
     try:
         with folder.claimed(request.out, world):
@@ -43,6 +43,6 @@ def run(request: Request) -> int:
             "or use --activation-checkpointing or --strategy fsdp."
         ) from None
     except OSError as error:
-        raise Failed(f"{error}. Put that right, then run the same command to resume.") from None
+        raise Failed(f"{error}. Fix that, then run the same command to resume.") from None
     dist.destroy_process_group()
     return status

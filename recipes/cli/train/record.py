@@ -1,4 +1,4 @@
-"""run.json: what a run was, well enough to resume it and to repeat it."""
+"""run.json: the record of a run, with all that is needed to resume or repeat it."""
 
 import json
 import os
@@ -7,9 +7,9 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
-from ..errors import BadInput
-from ..files import write_atomically
-from ..machine import Machine
+from ...errors import BadInput
+from ...files import write_atomically
+from ...machine import Machine
 from .config import Config, fixed_options, flag
 
 FORMAT = {"format": "torchkiln.run", "version": 1}
