@@ -1,5 +1,6 @@
 """Runs a selection of recipes from start to finish, on one node or on each of several."""
 
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -95,6 +96,7 @@ def _run_placements(
             yield _check(placement, Verdict("failed", fault))
         else:
             runnable.append(placement)
+    print(f"Recipes to run: {len(runnable)}", file=sys.stderr)  # the host shows progress by it
     for (device, nodes, ranks), same_launch in groupby(runnable, lambda one: one.launch):
         recipes = [one.recipe for one in same_launch]
         outcomes = supervise(recipes, device, ranks // nodes, group, nodes > 1, fabric)

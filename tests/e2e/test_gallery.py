@@ -107,7 +107,8 @@ def test_what_the_base_already_has_is_inherited(examined, gallery):
 
 def test_the_printed_waiver_excuses_what_it_names_and_nothing_else(gallery):
     def write(more, waivers=""):
-        run = f". /opt/plant.sh; echo 1/0 > $SITE/shy.py; echo {TOKEN} > /opt/sample; {more}"
+        token = f"printf %s%s {TOKEN[:9]} {TOKEN[9:]}"  # in halves, to keep it out of the history
+        run = f". /opt/plant.sh; echo 1/0 > $SITE/shy.py; {token} > /opt/sample; {more}"
         steps = json.dumps([{"run": run}])
         gallery.spec(f"base: torchkiln/gallery:default\nsteps: {steps}\n{waivers}", "waived")
 

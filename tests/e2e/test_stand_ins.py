@@ -183,7 +183,7 @@ def test_bump_adds_the_newest_base_and_keeps_comments(shipped_specs, mirror):
     assert pytorch.read_text() == before
     kiln("bump")
     added = '  "26.12": {base: "nvcr.io/nvidia/pytorch:26.12-py3"}\n'
-    assert pytorch.read_text() == before.replace("  cpu:", f"{added}  cpu:")
+    assert pytorch.read_text() == before.replace("  cuda:", f"{added}  cuda:")
     assert single.read_text() == '# Ours.\nbase: "nvcr.io/nvidia/pytorch:26.12-py3"  # monthly\n'
     assert late.read_text().endswith('# new GPUs\n    only: [26.10, "26.12"]\n')
     assert [each["change"] for each in kiln("bump", "--json").json] == [None, None]

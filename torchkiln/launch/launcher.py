@@ -16,7 +16,7 @@ class Launcher(ABC):
     settings_model: ClassVar[type[SiteSettings]] = SiteSettings
     """It has `env` and `mounts`, which `settings.additions(root).to(job)` gives to a job."""
     is_cluster: ClassVar[bool] = True
-    """A cluster has a queue, and pulls its images from a registry. Otherwise jobs use the engine."""
+    """A cluster has a queue, and pulls images from a registry. Other launchers use the engine."""
 
     @classmethod
     @abstractmethod
