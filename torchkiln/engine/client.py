@@ -209,7 +209,7 @@ def _follow(events: Iterable[dict[str, Any]], action: str, report: Callable[[str
         if "error" in event:
             raise _refusal(action, event["error"])
         status, detail = event.get("status", ""), event.get("progressDetail")
-        if detail is not None:
+        if detail is not None and "id" in event:
             layers[event["id"]] = status
         if detail and status in ("Downloading", "Pushing"):
             current = detail.get("current", 0)
