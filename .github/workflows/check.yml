@@ -21,7 +21,7 @@ jobs:
     permissions: {contents: read}
     steps:
       - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
-        with: {persist-credentials: false}
+        with: {persist-credentials: false, fetch-depth: 0} # tests compare with the release
       - run: docker build --tag checker - <.github/check.Dockerfile
       # The tests start an engine of their own. It needs the privileges, and a volume for its data.
       - run: >-

@@ -1,0 +1,97 @@
+"""The released version, taken from this repository's history, to compare the checkout with."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import pytest
+
+from tests.support.workspace import REPOSITORY
+
+RELEASE = "c960c9ca57217da38f8bcf22cd8deba6b28a14e9"
+_SCRIPT = "#!{}\nfrom torchkiln.tasks.program import main\nmain()\n"
+
+
+@dataclass(frozen=True)
+class Source:
+    """A tree of torchkiln's code. Every one runs on the dependencies that are installed here."""
+
+    folder: Path
+    program: str = "torchkiln"
+
+    @property
+    def env(self):
+        return {"PYTHONPATH": str(self.folder)}
+
+    def at(self, kiln, **env):
+        """The same workspace, driven by this code."""
+        return replace(kiln, env=kiln.env | self.env | env, program=self.program)
+
+    def start_python(self, *arguments, **env):
+        return subprocess.Popen(
+            [sys.executable, "-P", *map(str, arguments)],
+            env=os.environ | self.env | env,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+
+    def python(self, *arguments, **env):
+        with self.start_python(*arguments, **env) as process:
+            try:
+                out, err = process.communicate(timeout=600)
+            finally:
+                process.kill()
+        assert process.returncode == 0, out + err
+        return out
+
+    def ask(self, script, *arguments, **env):
+        """The `answer` that a script computes with this code."""
+        ending = "\nimport json, torchkiln\nprint(json.dumps([torchkiln.__file__, answer]))"
+        origin, answer = json.loads(self.python("-c", script + ending, *arguments, **env))
+        assert Path(origin).is_relative_to(self.folder)
+        return answer
+
+
+CHECKOUT = Source(REPOSITORY)
+
+
+def extract_release(folder):
+    # In a container, the checkout may belong to another user.
+    git = ["git", "-c", f"safe.directory={REPOSITORY}", "archive", RELEASE]
+    archive = subprocess.run(git, cwd=REPOSITORY, capture_output=True, timeout=120)
+    if archive.returncode:
+        pytest.fail(
+            f"The release, commit {RELEASE[:7]}, cannot be read from this clone's history: "
+            f"{archive.stderr.decode().strip()}\nIf the clone is shallow, run "
+            "`git fetch --unshallow`, or give actions/checkout `fetch-depth: 0`.",
+            pytrace=False,
+        )
+    subprocess.run(["tar", "-x"], cwd=folder, input=archive.stdout, check=True, timeout=120)
+    # The installed command names the checkout's entry point, which may differ.
+    (program := folder / "bin/torchkiln").parent.mkdir()
+    program.write_text(_SCRIPT.format(sys.executable))
+    program.chmod(0o755)
+    return Source(folder, str(program))
+
+
+def losses(old, new, path="", *, values=True):
+    """What `new` lacks of the JSON data `old`, or has changed. Further keys are no loss."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        gone = [f"{path}/{key} is gone" for key in old if key not in new]
+        pairs = [(key, old[key], new[key]) for key in old if key in new]
+    elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        gone, pairs = [], zip(range(len(old)), old, new, strict=True)
+    elif (values or isinstance(old, dict | list)) and old != new:
+        return [f"{path} was {old!r}, and is {new!r}"]
+    else:
+        return []
+    return gone + [
+        loss
+        for key, one, other in pairs
+        for loss in losses(one, other, f"{path}/{key}", values=values)
+    ]
