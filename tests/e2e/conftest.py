@@ -23,7 +23,7 @@ from torchkiln.spec.settings import load_settings
 # The others build images of the same few names, so they must not run at the same time.
 BUILD_NO_SHARED_NAME = re.compile(
     r"launching/|workspace/|test_(any_image|examples|finding|gallery\.|gallery_launch|mirroring|"
-    r"old_torch|push_faults|recalling|registry_|runners|signing|training)"
+    r"old_torch|push_faults|recalling|registry_|released|runners|signing|training)"
 )
 
 
