@@ -1,6 +1,7 @@
 """Every stage on the real CUDA stack, on a machine without a GPU."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -55,9 +56,8 @@ def published(cuda):
     return cuda
 
 
-def outcomes(certificate):
-    checks = [check for results in certificate["results"] for check in results["checks"]]
-    return {check["name"]: check["status"] for check in checks}
+def checks_in(certificate):
+    return [check for results in certificate["results"] for check in results["checks"]]
 
 
 def child(kiln, name, spec):
@@ -69,7 +69,7 @@ def test_llm_is_certified_with_nothing_waived_or_inherited(published):
     certificate = published("verify", "llm:cuda", "--json").json
     assert (certificate["level"], certificate["waivers"]) == ("cpu", [])
     assert certificate["versions"].items() >= (FACTS | {"torch": "2.14.1+cu130"}).items()
-    statuses = outcomes(certificate)
+    statuses = {check["name"]: check["status"] for check in checks_in(certificate)}
     assert set(statuses.values()) == {"passed", "not-run"}
     of_the_fleet = [status for name, status in statuses.items() if name.startswith("fleet-")]
     assert of_the_fleet == ["passed"] * 3
@@ -134,7 +134,10 @@ def test_a_fleet_that_cannot_run_it_fails_its_checks(published):
 def test_a_large_healthy_stack_raises_no_alarm(cuda, packages):
     steps = [{"apt": "openmpi-bin"}, {"pip": packages.split()}]
     cuda("lock", "build", "test", "push", *child(cuda, "stack", {"steps": steps}))
-    assert set(outcomes(cuda("verify", "stack:cuda", "--json").json).values()) == {
-        "passed",
-        "not-run",
-    }
+    checks = checks_in(cuda("verify", "stack:cuda", "--json").json)
+    # NVSHMEM's plug-in for PMIx does not load in the base, nor with Debian's Open MPI.
+    [finding] = (check for check in checks if check["status"] not in ("passed", "not-run"))
+    assert (finding["name"], finding["status"]) == ("compiled-code-loads", "inherited")
+    assert re.findall(r"[\w.]+(?= does not load)", finding["message"]) == [
+        "nvshmem_bootstrap_pmix.so.3"
+    ]
