@@ -98,9 +98,9 @@ def nccl(trial: Trial) -> str:
             trial.record_series(f"{name} bus gb per s", bandwidths)
             trial.record(f"{name} latency us", latencies[0])
             trial.record(f"{name} bus gb per s", max(bandwidths))
-    summary = f"{len(COLLECTIVES)} collectives exact on {backend}"
     if world.size == 1:
-        return f"{summary}; one rank has no bandwidth"
+        return f"one rank proves only that the {backend} communicator starts: nothing was sent"
+    summary = f"{len(COLLECTIVES)} collectives exact on {backend}"
     return f"{summary}; all_reduce reaches {trial.figures['all_reduce_bus_gb_per_s']:.3g} GB/s"
 
 

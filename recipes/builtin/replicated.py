@@ -28,9 +28,9 @@ def fairscale(trial: Trial) -> str:
     return _check_sharded_optimizer(trial, "fairscale")
 
 
-@recipe(gpus=2)
+@recipe(gpus=2, ranks=2, one_node=True)
 def data_parallel(trial: Trial) -> str:
-    """DataParallel, in one process on every GPU, matches one GPU."""
+    """DataParallel, in one process on all the job's GPUs, matches one GPU."""
     world, workload = trial.world, trial.sized(cpu=SMALL, gpu=LARGE)
     if world.rank > 0:
         return "rank 0 drives every GPU"
@@ -39,13 +39,13 @@ def data_parallel(trial: Trial) -> str:
     used: set[torch.device] = set()
     trainer.model.register_forward_hook(lambda _, __, score: used.add(score.loss.device))
     summary = compare(trial, train(trainer, workload, world.size), expected)
-    gpus = visible_gpus()
+    gpus = world.gpus
     trial.require(
-        used == gpus,
-        f"replicas ran on {sorted(map(str, used))}, and there are {len(gpus)} GPUs. "
+        used == set(gpus),
+        f"replicas ran on {sorted(map(str, used))}, and the job has {len(gpus)} GPUs. "
         "Look for a package that patches DataParallel.",
     )
-    peaks = [torch.cuda.max_memory_allocated(gpu) / MIB for gpu in sorted(gpus, key=str)]
+    peaks = [torch.cuda.max_memory_allocated(gpu) / MIB for gpu in gpus]
     trial.record_series("peak memory mib", peaks)
     trial.record("peak memory mib", max(peaks))
     return f"{summary}, on {len(used)} devices"
@@ -54,7 +54,3 @@ def data_parallel(trial: Trial) -> str:
 def _check_sharded_optimizer(trial: Trial, strategy: str) -> str:
     workload, slack = trial.sized(cpu=SMALL, gpu=LARGE), tolerances.WHOLE_TENSORS.limit
     return check_parity(trial, workload, strategy, optimizer_shards=trial.world.size, slack=slack)
-
-
-def visible_gpus() -> set[torch.device]:
-    return {torch.device("cuda", number) for number in range(torch.cuda.device_count())}

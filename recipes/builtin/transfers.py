@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 import torch
 
-from .. import Trial, recipe
+from .. import NotRun, Trial, recipe
+from ..ranks.world import World
 from ..suite import tolerances
 from ..suite.measure import MIB, seconds_per_call, tensor_error
 
@@ -21,7 +22,7 @@ def host_transfer(trial: Trial) -> str:
 @recipe(gpus=2)
 def peer_transfer(trial: Trial) -> str:
     """Copies from each GPU to the next are exact; their bandwidth."""
-    here, there = trial.world.device, next_gpu(trial.world.device)
+    here, there = trial.world.device, next_gpu(trial.world)
     source = _host_buffer(trial).random_().to(here)
     trial.record("peer access", torch.cuda.can_device_access_peer(here, there))
     return _copy(trial, "peer", source, torch.zeros_like(source, device=there))
@@ -63,8 +64,10 @@ def streams(trial: Trial) -> str:
     return f"a copy and a product overlapped for {overlap:.0%} of the shorter one's time"
 
 
-def next_gpu(device: torch.device) -> torch.device:
-    return torch.device("cuda", (device.index + 1) % torch.cuda.device_count())
+def next_gpu(world: World) -> torch.device:
+    if len(world.gpus) < 2:
+        raise NotRun("needs 2 GPUs on each node, and the job has 1")
+    return world.gpus[(world.device.index + 1) % len(world.gpus)]
 
 
 def _host_buffer(trial: Trial) -> torch.Tensor:

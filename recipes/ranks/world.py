@@ -23,6 +23,8 @@ class World:
     rank: int = 0
     size: int = 1
     nodes: int = 1
+    gpu_count: int | None = None
+    """How many of this node's GPUs the job was given. None means all that torch sees."""
 
     @property
     def on_gpu(self) -> bool:
@@ -32,9 +34,15 @@ class World:
     def device_name(self) -> str:
         return torch.cuda.get_device_name(self.device) if self.on_gpu else "the CPU"
 
+    @property
+    def gpus(self) -> list[torch.device]:
+        """The job's GPUs on this node. torch may see more, which are not the job's to use."""
+        count = (self.gpu_count or torch.cuda.device_count()) if self.on_gpu else 0
+        return [torch.device("cuda", number) for number in range(count)]
+
     def alone(self) -> "World":
         """The same device as if there were no other rank."""
-        return World(self.device)
+        return World(self.device, gpu_count=self.gpu_count)
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.size > 1:
@@ -75,7 +83,7 @@ def _outcome(work: Callable[[], object]) -> tuple[Exception | None, object]:
         return error, None
 
 
-def join(device_type: str, timeout: timedelta) -> World:
+def join(device_type: str, timeout: timedelta, gpu_count: int | None = None) -> World:
     """Joins the ranks that torchrun's variables describe."""
     if preload.failure:
         raise preload.failure
@@ -94,7 +102,7 @@ def join(device_type: str, timeout: timedelta) -> World:
         world_size=size,
         timeout=timeout,
     )
-    return World(device, rank, size, nodes=max(1, size // local_size))
+    return World(device, rank, size, max(1, size // local_size), gpu_count)
 
 
 def _gpu_for(local_rank: int) -> int:

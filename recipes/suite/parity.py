@@ -115,7 +115,7 @@ def check_parity(
         if shards is not None and world.size > 1:
             _check_share(trial, part, share, shards, slack)
             summary += f", {share:.0%} of {part} per rank"
-    return summary
+    return summary if world.size > 1 else f"{summary}; one rank exchanges and shards nothing"
 
 
 def check_learning(

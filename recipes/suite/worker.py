@@ -37,7 +37,7 @@ def main(pipe: Connection, device: str, folder: Path, fabric: str | None) -> Non
     faulthandler.register(signal.SIGUSR1)
     try:
         # The supervisor enforces time limits, because it knows which recipe is running.
-        world = join(device, timeout=timedelta(days=1))
+        world = join(device, timedelta(days=1), gpu_count=int(os.environ["LOCAL_WORLD_SIZE"]))
     except Exception as error:
         pipe.send(Verdict("failed", _describe(error)))
     else:

@@ -44,6 +44,7 @@ def test_placement(needs, devices, gpus, expected):
         ("fsdp", 2, [H100] * 8, [("cpu", 2, 2), ("cuda", 2, 16)]),
         ("hybrid", 3, [H100], [("cpu", 3, 6), "needs 2 GPUs, and torch sees 1"]),
         ("checkpoint", 4, [H100] * 8, [("cpu", 1, 2), ("cuda", 1, 8)]),
+        ("data-parallel", 2, [H100] * 8, [("cuda", 1, 8)]),
         ("peer-transfer", 2, [H100], ["needs 2 GPUs, and torch sees 1"]),
         ("transport", 2, [H100], [("cuda", 2, 2)]),
         ("transport", 1, [H100] * 8, ["needs 2 nodes, and has 1"]),
@@ -53,6 +54,13 @@ def test_placement_on_several_nodes(name, nodes, gpus, expected):
     placements = plan(catalog.select([name]), BOTH, gpus, lambda name: False, nodes=nodes)
 
     assert [one.skip_reason or one.launch for one in placements] == expected
+
+
+@pytest.mark.parametrize(("ranks", "expected"), [(1, "needs 2 ranks, and has 1"), (2, 2)])
+def test_data_parallel_with_fewer_ranks_than_gpus(ranks, expected):
+    (one,) = plan(catalog.select(["data-parallel"]), ["cuda"], [H100] * 8, bool, ranks)
+
+    assert (one.skip_reason or one.ranks) == expected
 
 
 def test_one_gpu_runs_the_recipes_that_levels_require():

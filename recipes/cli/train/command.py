@@ -69,7 +69,7 @@ def _train(
                 f"this run needs {library}, which is not installed. Add it to the image."
             )
 
-    request = JobRequest(config, out, arguments.profile, repeated_record)
+    request = JobRequest(config, out, arguments.profile, repeated_record, gpus)
     if not variables:
         return _start_ranks(request, group)
     os.environ.update(variables | {launch.TF32_OVERRIDE: "0"})

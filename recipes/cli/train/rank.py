@@ -33,7 +33,7 @@ def main(pipe: Connection, request: JobRequest) -> None:
 
 
 def run(request: JobRequest) -> int:
-    world = join(str(request.config.device), TIMEOUT)
+    world = join(str(request.config.device), TIMEOUT, request.gpu_count)
     try:
         with folder.claimed(request.out, world):
             status = Job(request, world).run()

@@ -17,3 +17,5 @@ class JobRequest:
     profile: str | None
     repeated_record: dict[str, Any] | None
     """With --from-record, that run's record. The data must match it."""
+    gpu_count: int | None = None
+    """How many of a node's GPUs the run may use."""

@@ -13,11 +13,11 @@ from .base import Strategy
 
 
 class DataParallel(Strategy):
-    """One process drives every GPU, with a thread for each."""
+    """One process drives all the job's GPUs, with a thread for each."""
 
     def parallelise(self) -> nn.Module:
         super().parallelise()
-        return nn.DataParallel(_InPrecision(self.model, self.precision))
+        return nn.DataParallel(_InPrecision(self.model, self.precision), self.world.gpus or None)
 
 
 class _InPrecision(nn.Module):

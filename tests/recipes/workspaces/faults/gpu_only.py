@@ -132,7 +132,7 @@ def sparsity_absent(trial):
 @recipe()
 def data_parallel_stand_in(trial):
     with (
-        patch.object(replicated, "visible_gpus", return_value={CPU}),
+        patch.object(type(trial.world), "gpus", [CPU]),
         patch("torch.cuda.max_memory_allocated", return_value=0),
     ):
         return replicated.data_parallel(trial)
@@ -140,12 +140,12 @@ def data_parallel_stand_in(trial):
 
 @recipe()
 def data_parallel_on_one_device(trial):
-    torch.cuda.device_count = lambda: 2
+    type(trial.world).gpus = [CPU, torch.device("cuda", 1)]
     replicated.data_parallel(trial)
 
 
 def peer():
-    return patch.multiple(transfers, next_gpu=lambda device: device)
+    return patch.multiple(transfers, next_gpu=lambda world: world.device)
 
 
 def lose_the_last_value():

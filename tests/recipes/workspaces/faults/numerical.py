@@ -10,6 +10,7 @@ from kiln_recipes import recipe
 from kiln_recipes.builtin import (
     amp,
     attention,
+    chunked_loss,
     compiler,
     data_loading,
     matmul,
@@ -84,6 +85,18 @@ def determinism_unseeded(trial):
 def checkpoint_losing_moments(trial):
     wrap(storage, "load", lambda load, state, *rest: load({"model": state["model"]}, *rest))
     repeatable.checkpoint(trial)
+
+
+@recipe()
+def chunked_loss_overwriting(trial):
+    wrap(torch.Tensor, "addmm_", lambda addmm, *tensors: addmm(*tensors, beta=0))
+    chunked_loss.chunked_loss(trial)
+
+
+@recipe()
+def chunked_loss_unnormalised(trial):
+    torch.Tensor.exp_ = torch.Tensor.exp2_
+    chunked_loss.chunked_loss(trial)
 
 
 @recipe()
