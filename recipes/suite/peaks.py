@@ -4,13 +4,13 @@ import re
 
 # The first pattern that matches the GPU's name wins.
 PEAKS = {
-    r"\bA100\b": 312,
-    r"\bH100 PCIe": 756,
-    r"\bH(100|200) NVL": 835,
+    r"\bA[18]00\b": 312,
+    r"\bH[18]00 PCIe": 756,
+    r"\bH[128]00 NVL": 835,
     r"\bH100 .*HBM3": 989,  # The SXM model's name does not include "SXM".
-    r"\bH200\b": 989,
-    r"\bGB200\b": 2500,
-    r"\bB200\b": 2250,
+    r"\b(G?H200|H800)\b": 989,
+    r"\bGB[23]00\b": 2500,
+    r"\bB[23]00\b": 2250,
     r"\bL40S\b": 362,
 }
 

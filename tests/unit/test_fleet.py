@@ -10,6 +10,7 @@ from torchkiln.spec.settings import load_settings
 
 NGC_24_02 = {"cuda": "12.3.2.001", "driver": "545.23.08", "architectures": "5.2 6.0 6.1 7.0 7.2 7.5 8.0 8.6 8.7 9.0+PTX"}  # fmt: skip
 NGC_26_10 = {"cuda": "13.4.3.001", "driver": "615.71.09", "architectures": "7.5 8.0 8.6 9.0 10.0 12.0+PTX"}  # fmt: skip
+CUDA_12_9, CUDA_13_2 = {"cuda": "12.9", "driver": "575.57"}, {"cuda": "13.2", "driver": "595.45"}
 FORWARD, MINOR = "forward-compatibility", "minor-version-compatibility"
 
 
@@ -39,6 +40,9 @@ def fleet(tmp_path):
         (NGC_26_10, "H100", "525.85", "no"),
         (NGC_26_10, "RTX 4090", "575.57", "no"),
         (NGC_26_10, "RTX 4090", "580.95", MINOR),
+        (CUDA_12_9, "A100", "470.57", "no"),
+        (CUDA_12_9, "A100", "525.85", MINOR),
+        (CUDA_13_2, "H100", "575.57", FORWARD),
         ({"cuda": "13.0"}, "H100", "535.104", "no"),
         (NGC_24_02 | {"cuda": "13.0"}, "H100", "550", "no"),  # a torch from PyPI, over NGC's
         ({"cuda": "12.7"}, "H100", "570", "native"),
@@ -52,6 +56,16 @@ def fleet(tmp_path):
 )
 def test_a_driver_fits_natively_through_compatibility_or_not(versions, gpu, driver, answer):
     assert fit(versions, find_gpu(gpu), driver).driver.answer == answer
+
+
+@pytest.mark.parametrize(
+    ("versions", "listed"),
+    [(CUDA_12_9, [535, 550, 560, 565, 570]), (CUDA_13_2, [535, 570, 580, 590])],
+)
+def test_each_minor_cuda_has_its_own_forward_compatible_branches(versions, listed):
+    found = {n: fit(versions, find_gpu("H100"), str(n)).driver for n in range(470, 620, 5)}
+    forward = [n for n, each in found.items() if each.answer == FORWARD]
+    assert [n for n in forward if "does not list" not in found[n].reason] == listed
 
 
 def test_an_unlisted_branch_is_a_warning():
@@ -78,6 +92,11 @@ def test_an_unlisted_branch_is_a_warning():
         ("13.0", "compute_100f", "RTX 5090", "580", "no"),
         ("13.0", "7.0 7.5", "V100", "580", "no"),
         ("12.3", "9.0+PTX", "B200", "570", "no"),
+        ("12.8", "sm_100", "B300", "580", "no"),
+        ("12.9", "sm_100", "B300", "580", "native"),
+        ("12.8", "sm_120", "GB10", "580", "no"),
+        ("12.9", "sm_120", "GB10", "580", "native"),
+        ("12.8", "sm_120", "RTX 5090", "580", "native"),
         ("12.8", "", "H100", "570", "unknown"),
     ],
 )
@@ -101,6 +120,8 @@ def test_a_bundled_driver_compiles_ptx():
         ("nvidia-tesla-t4", "T4"),
         ("NVIDIA GH200 480GB", "GH200"),
         ("GB200 NVL72", "GB200"),
+        ("NVIDIA B300 SXM6 AC", "B300"),
+        ("NVIDIA GH200 144G HBM3e", "GH200"),
         ("NVIDIA GeForce RTX 4070 Ti SUPER", "RTX 4070"),
         ("rtx3080ti", "RTX 3080"),
         ("A6000", "RTX A6000"),
@@ -180,6 +201,14 @@ def test_the_checks_name_every_pool_with_the_failing_one_first(fleet):
     assert (kernels.name, kernels.status) == ("fleet-has-kernels", "failed")
     assert kernels.figures == {"train": "native", "desks": "native", "old": "no"}
     assert [check.status for check in fleet_checks(NGC_24_02, pools)] == ["passed", "passed"]
+
+
+@pytest.mark.parametrize(("platform", "answer"), [("linux/amd64", "no"), ("linux/arm64", "native")])
+def test_a_gpu_that_comes_with_an_arm_cpu_needs_an_arm_image(fleet, platform, answer):
+    pools = fleet("fleet: {rack: {gpu: GB200, driver: 615}, box: {gpu: B200, driver: 615}}")
+    for check in fleet_checks(NGC_26_10, pools, platform):
+        assert check.figures == {"rack": answer, "box": "native"}
+        assert ("`platform: linux/arm64`" in check.message) == (answer == "no")
 
 
 def test_what_cannot_be_judged_is_not_run(fleet):

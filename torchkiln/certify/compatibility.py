@@ -44,8 +44,14 @@ class _Target:
         return gpu >= self.capability and (crosses_majors or gpu[0] == self.capability[0])
 
 
-def fit(versions: Versions, gpu: GpuModel, driver: str) -> Fit:
+def fit(versions: Versions, gpu: GpuModel, driver: str, platform: str | None = None) -> Fit:
     """`versions` has `cuda`, and may have `architectures` and a bundled `driver`."""
+    if platform and gpu.platform not in (None, platform):
+        reason = f"the {gpu.name} comes with a {gpu.platform} CPU, and the image is for {platform}"
+        wrong_cpu = Finding(
+            "no", reason, f"Give that pool a variant with `platform: {gpu.platform}`."
+        )
+        return Fit(wrong_cpu, wrong_cpu)
     under_driver = _driver_fit(versions, gpu, driver)
     return Fit(under_driver, _kernels_fit(versions, gpu, under_driver))
 
@@ -77,7 +83,7 @@ def _driver_fit(versions: Versions, gpu: GpuModel, driver: str) -> Finding:
 
     needs = f"{name} needs driver {native or f'later than {_branch_before(cuda)}'}"
     bundles = native is not None and _bundled_branch(versions) >= native
-    branches = _of_major("forward-drivers", cuda) or []
+    branches = _row("forward-drivers", cuda) or []
     reached = [number(each) for each in branches if _at_least(have, number(each))]
     forward = bundles and gpu.data_centre and bool(reached)
     bundled = f"{needs} to run natively, so the image's own {versions.get('driver')} is used"
@@ -106,10 +112,10 @@ def _driver_fit(versions: Versions, gpu: GpuModel, driver: str) -> Finding:
 
 def _kernels_fit(versions: Versions, gpu: GpuModel, under_driver: Finding) -> Finding:
     cuda, wanted = _cuda(versions), f"capability {dotted(gpu.capability)}"
-    if cuda and gpu.capability < number(least := _of_major("least-capability", cuda) or ""):
+    if cuda and gpu.capability < number(least := _row("least-capability", cuda) or ""):
         reason = f"CUDA {cuda[0]} supports nothing below {least}, and the GPU has {wanted}"
         return Finding("no", reason, f"Use a base with a CUDA before {cuda[0]}.")
-    if cuda and cuda < number(first := _of_major("first-cuda", gpu.capability) or ""):
+    if cuda and cuda < number(first := _row("first-cuda", gpu.capability) or ""):
         reason = f"{wanted} needs CUDA {first}, and the image has {dotted(cuda)}"
         return Finding("no", reason, f"Use a base with CUDA {first} or later.")
 
@@ -160,7 +166,7 @@ def _at_least(have: Number, least: Number) -> bool:
     return have >= least[: len(have)]
 
 
-def _of_major(table: str, version: Number) -> Any:
-    """The row for a version's major. A major beyond the table has the last row."""
-    majors = [major for major in NVIDIA[table] if int(major) <= version[0]]
-    return NVIDIA[table][max(majors, key=int)] if majors else None
+def _row(table: str, version: Number) -> Any:
+    """The last row that is not beyond a version."""
+    keys = [key for key in NVIDIA[table] if number(key) <= version]
+    return NVIDIA[table][max(keys, key=number)] if keys else None

@@ -9,11 +9,15 @@ from torchkiln.spec.fleet import Fleet
 FLEET_CHECKS = ("fleet-driver-fits", "fleet-has-kernels")
 
 
-def fleet_checks(versions: Mapping[str, str], fleet: Fleet) -> list[Check]:
+def fleet_checks(
+    versions: Mapping[str, str], fleet: Fleet, platform: str | None = None
+) -> list[Check]:
     if not (fleet and versions.get("cuda")):
         reason = "The image has no CUDA." if fleet else "torchkiln.yaml describes no `fleet`."
         return [Check(name=name, status="not-run", message=reason) for name in FLEET_CHECKS]
-    fits = {name: fit(versions, pool.gpu_model, pool.driver) for name, pool in fleet.items()}
+    fits = {
+        name: fit(versions, pool.gpu_model, pool.driver, platform) for name, pool in fleet.items()
+    }
     return [
         _check(FLEET_CHECKS[0], fleet, {name: each.driver for name, each in fits.items()}),
         _check(FLEET_CHECKS[1], fleet, {name: each.kernels for name, each in fits.items()}),

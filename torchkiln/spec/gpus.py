@@ -12,7 +12,7 @@ Number = tuple[int, ...]
 # Words that tell GPUs apart in ways that change neither their capability nor their driver.
 _TRIM = re.compile(
     r"NVIDIA|TESLA|GEFORCE|RTX|GTX|[DH]GX|GPU|\d+GB?|GB|SXM\d?|PCIE|NVL\d*|HBM\w*|3E|MEGA|MIG"
-    r"|TI|SUPER|D|SFF|LAPTOP|GENERATION|BLACKWELL|WORKSTATION|EDITION|MAX|Q"
+    r"|TI|SUPER|D|SFF|LAPTOP|GENERATION|BLACKWELL|WORKSTATION|EDITION|MAX|Q|AC|PC"
 )
 
 

@@ -84,7 +84,7 @@ class ImageSuite:
         if not only or "no-secrets" in only:
             report("the last check: searching the layers for secrets")
             yield _timed(self._no_secrets)
-        fleet = fleet_checks(self._versions, settings.fleet)
+        fleet = fleet_checks(self._versions, settings.fleet, self.config.platform)
         yield from (check for check in fleet if not only or check.name in only)
 
     def _expected(self) -> Expected:
