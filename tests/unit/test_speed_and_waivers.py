@@ -1,5 +1,6 @@
 """Waivers and the speed gate: how a spec writes them, and what they decide."""
 
+import random
 from datetime import date
 
 import pytest
@@ -39,7 +40,7 @@ def timed(*samples, gpus=1, workload=1, **hardware):
     [
         (timed(100, 100, 100), None, "passed"),
         (timed(900, 900, 900), None, "passed"),
-        (timed(20, 30, 90), None, "passed"),
+        (timed(20, 30, 96), None, "passed"),
         (timed(80, 80, 84), None, "failed"),
         (timed(80, 80, 84), 0.2, "passed"),
         (timed(12, 12, 13, driver="999"), None, "failed"),
@@ -52,6 +53,36 @@ def timed(*samples, gpus=1, workload=1, **hardware):
 def test_the_best_sample_is_compared_with_the_same_hardwares_median(results, tolerance, status):
     baseline = Baseline("last", timed(60, 100, 400))
     assert judge_speed(results, SpeedRules(tolerance=tolerance), baseline).status == status
+
+
+def measured(draw, speed):
+    """A run on some GPU of the model: 2% of jitter, a cool start, and bursts of other load."""
+    speed *= draw.uniform(0.99, 1.01)
+    samples = [speed * draw.gauss(1, 0.02) for _ in range(15)]
+    samples[0] *= 1.08
+    for disturbed in draw.sample(range(15), draw.randint(0, 3)):
+        samples[disturbed] *= draw.uniform(0.5, 0.9)
+    return timed(*samples)
+
+
+def fails_three_times(draw, speed):
+    baseline, results = Baseline("last", measured(draw, 100)), measured(draw, speed)
+    verdicts = []
+    for _ in range(3):
+        verdicts.append(judge_speed(results, SpeedRules(), baseline).status)
+        results = with_repeat(results, measured(draw, speed))
+    return verdicts == ["failed"] * 3
+
+
+@pytest.mark.parametrize(("speed", "least", "most"), [(100, 0, 0), (97, 0, 0), (90, 85, 100)])
+def test_on_gpus_a_loss_of_a_tenth_fails_and_noise_does_not(speed, least, most):
+    draw = random.Random(0)
+    assert least <= sum(fails_three_times(draw, speed) for _ in range(100)) <= most
+
+
+def test_a_cool_gpus_first_samples_hide_no_regression():
+    slower = timed(100, 99, *[90] * 13)
+    assert judge_speed(slower, SpeedRules(), Baseline("last", timed(100))).status == "failed"
 
 
 def test_a_repeat_adds_its_samples():

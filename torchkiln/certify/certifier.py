@@ -13,9 +13,10 @@ from torchkiln.build.site import Site
 from torchkiln.certify.built import BuiltImage
 from torchkiln.certify.image.conditions import checks_hash
 from torchkiln.certify.image.suite import ImageSuite
-from torchkiln.certify.recipe_suite import FindBaseline, RecipeSuite, recipes_job
+from torchkiln.certify.recipe_suite import RecipeSuite, recipes_job
 from torchkiln.certify.records import TestedImage
 from torchkiln.certify.results_files import add_to, read_results, store_in
+from torchkiln.certify.speed import FindBaseline
 from torchkiln.errors import BadInput
 from torchkiln.formats.checks import SPEED_GATE, is_image_check
 from torchkiln.formats.results import Packages, Results, SpecFacts, Suite

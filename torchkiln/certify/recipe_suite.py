@@ -13,11 +13,10 @@ from torchkiln.certify.records import SuiteRun
 from torchkiln.certify.waivers import apply_waivers, today
 from torchkiln.formats.checks import SPEED_GATE
 from torchkiln.formats.image import ImageConfig
-from torchkiln.formats.results import Hardware, SpecFacts, SpeedRules, Waiver
+from torchkiln.formats.results import SpecFacts, SpeedRules, Waiver
 from torchkiln.launch.job import Job
 from torchkiln.launch.launcher import Launcher
 
-FindBaseline = Callable[[Hardware], speed.Baseline | None]
 _REPEATS = 2
 
 
@@ -32,7 +31,7 @@ class RecipeSuite:
     waivers: Sequence[Waiver] = ()
     bare_base: Callable[[], str] | None = None
     """Gives the image that has the recipes and none of the steps."""
-    find_baseline: FindBaseline = lambda hardware: None
+    find_baseline: speed.FindBaseline = lambda hardware: None
 
     def run(self, only: Sequence[str]) -> SuiteRun:
         rules = self.spec.speed if self.spec else SpeedRules()
@@ -83,6 +82,6 @@ class RecipeSuite:
 def recipes_job(image: str, config: ImageConfig, seconds: int, **shape: Any) -> Job:
     job = Job(image, ["recipes", "certify"], seconds, config.vendor_entrypoint, **shape)
     # Under an older driver, NGC's entrypoint has to write a link below /usr/local/cuda.
-    if (job.gpus or job.gpus_per_node) and job.entrypoint:
+    if job.has_gpus and job.entrypoint:
         return replace(job, user="0", read_only=False)
     return job

@@ -2,7 +2,7 @@
 
 import re
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from torchkiln.certify.records import SuiteRun
@@ -10,14 +10,19 @@ from torchkiln.formats.checks import SPEED_GATE
 from torchkiln.formats.results import Check, Floor, Hardware, Results, SpeedRules
 
 RECIPE = "speed"
-# A GPU belongs to one job. Cores are shared, and a busy neighbour can halve their speed.
-_TOLERANCES = {"cuda": 0.15, "cpu": 0.5}
+# A GPU belongs to one job, and its tolerance lies between the few percent by which GPUs of one
+# model differ and a loss of 10%. Cores are shared, and a busy neighbour can halve their speed.
+_TOLERANCES = {"cuda": 0.06, "cpu": 0.5}
+_ONE_OUTLIER_IN = 7
 
 
 @dataclass(frozen=True)
 class Baseline:
     release: str
     results: Results
+
+
+FindBaseline = Callable[[Hardware], Baseline | None]
 
 
 def same_hardware(one: Hardware | None, other: Hardware | None) -> bool:
@@ -95,10 +100,17 @@ def _ratios(results: SuiteRun | Results, baseline: Baseline) -> dict[str, tuple[
     if (ours.ranks, ours.figures.get("workload")) != (theirs.ranks, theirs.figures.get("workload")):
         return {}
     return {
-        name: (max(now), max(now) / statistics.median(before))
+        name: (best, best / statistics.median(before))
         for name in ours.series
-        if (now := _samples(ours, name)) and (before := _samples(theirs, name))
+        if (best := _best(ours, name)) and (before := _samples(theirs, name))
     }
+
+
+def _best(check: Check, name: str) -> float | None:
+    """A GPU runs faster while it is cool, so its very best samples could hide a regression."""
+    samples = sorted(_samples(check, name), reverse=True)
+    outliers = len(samples) // _ONE_OUTLIER_IN if check.device == "cuda" else 0
+    return samples[outliers] if samples else None
 
 
 def _below(floor: Floor, results: SuiteRun | Results) -> str | None:

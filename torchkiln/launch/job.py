@@ -67,13 +67,19 @@ class Job:
     name: str = "torchkiln"
     """What the name of each run begins with."""
 
+    @property
+    def has_gpus(self) -> bool:
+        return bool(self.gpus or self.gpus_per_node)
+
     def new_name(self) -> str:
         return f"{self.name}-{secrets.token_hex(5)}"
 
     def variables(self, **rendezvous: object) -> dict[str, str]:
         """Named as torchrun's flags are: `node_rank` becomes PET_NODE_RANK. The job's own win."""
         values = {"nnodes": self.nodes, "nproc_per_node": self.gpus_per_node or 1, **rendezvous}
-        return {f"PET_{key.upper()}": str(value) for key, value in values.items()} | {**self.env}
+        named = {f"PET_{key.upper()}": str(value) for key, value in values.items()}
+        # The recipes fail, instead of using the CPU, if these GPUs do not start.
+        return named | {"KILN_GPUS_PER_NODE": str(self.gpus_per_node), **self.env}
 
     @property
     def limited_command(self) -> list[str]:

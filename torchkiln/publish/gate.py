@@ -1,10 +1,10 @@
 """The one gate: whether an image may be published, and its certificate. It does no I/O."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import date
 
 from torchkiln.certify.records import ImageChecks
-from torchkiln.certify.speed import Baseline, judge_speed
+from torchkiln.certify.speed import FindBaseline, judge_speed
 from torchkiln.certify.verdict import best_hardware, judge
 from torchkiln.certify.waivers import expiry
 from torchkiln.errors import Refused
@@ -12,9 +12,7 @@ from torchkiln.formats.certificate import Certificate
 from torchkiln.formats.checks import SPEED_GATE
 from torchkiln.formats.image import ImageConfig
 from torchkiln.formats.levels import Level, reaches
-from torchkiln.formats.results import Check, Hardware, Results, SpeedRules
-
-FindBaseline = Callable[[Hardware], Baseline | None]
+from torchkiln.formats.results import Check, Results, SpeedRules
 
 
 def admit(
