@@ -23,7 +23,8 @@ def transport(trial: Trial) -> str:
     ranks = world.gather(fabric.read(log.read_text(errors="replace") if log.exists() else ""))
     devices = {port.device for ports in world.gather(rdma_ports()) for port in ports}
 
-    used = " and ".join(sorted({name for rank in ranks for name in rank.fabrics}))
+    senders = [rank for rank in ranks if rank.channels] or ranks
+    used = " and ".join(sorted({name for rank in senders for name in rank.fabrics}))
     networks = " and ".join(sorted({name for rank in ranks for name in rank.networks}))
     channels = sum(rank.channels for rank in ranks)
     direct = sum(rank.direct_channels for rank in ranks)

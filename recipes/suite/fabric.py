@@ -7,9 +7,14 @@ from dataclasses import dataclass
 FABRICS = ("infiniband", "roce", "efa", "ethernet")
 LOG_VARIABLES = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,NET,ENV"}
 
-_CHANNEL = re.compile(r" via NET/([^/\n]{1,40})/\d+(\S{0,40})")
+_CHANNEL = re.compile(r" via NET/([^/\n]{1,40})/(\d+)(\S{0,40})")
 _CHOSEN = re.compile(r"NCCL INFO Using network ([^\n]{1,40})")
-_RDMA_DEVICES = re.compile(r"NET/IB\w{0,20} ?: Using ([^\n]*)")
+# NCCL's own verbs transport, and the plug-ins of HPC-X, Spectrum-X and Google, log alike.
+_VERBS = re.compile("IB|RDMA Plugin|SPCX")
+_RDMA_DEVICES = re.compile(r"NET/(?:IB|SPCX)\w{0,20} ?: Using ([^\n]*)")
+_DEVICE = re.compile(r"\[(\d+)\](=\{[^}]*\}|\S+)")
+_PORT = re.compile(r"([\w.-]+):\d+/(IB|RoCE)\b")
+_VIRTUAL_DEVICE = re.compile(r"Made virtual device \[(\d+)\] name=(\S+)")
 _PROVIDER = re.compile(r"NET/OFI Selected provider is (\w+)", re.IGNORECASE)
 _LINKS = {"IB": "infiniband", "RoCE": "roce"}
 _PROVIDERS = {"efa": "efa", "tcp": "ethernet", "sockets": "ethernet"}
@@ -47,25 +52,41 @@ class Transport:
 def read(log: str) -> Transport:
     """Uses the networks of the rank's channels or, if it has none, the one that NCCL selected."""
     channels = _CHANNEL.findall(log)
-    networks = {name for name, _ in channels} or {name.strip() for name in _CHOSEN.findall(log)}
+    networks = {name for name, _, _ in channels} or {name.strip() for name in _CHOSEN.findall(log)}
+    devices = {device for _, device, _ in channels}
+    fabrics = {kind for name in networks for kind in _fabrics(name, devices, log)}
     return Transport(
         networks=tuple(sorted(networks)),
-        fabrics=tuple(sorted({kind for name in networks for kind in _fabrics(name, log)})),
+        fabrics=tuple(sorted(fabrics)),
         channels=len(channels),
-        direct_channels=sum("GDRDMA" in flags for _, flags in channels),
+        direct_channels=sum("GDRDMA" in flags for _, _, flags in channels),
         nvlink=" via P2P/MNNVL" in log,
         advice=next((fix for said, fix in _REASONS.items() if re.search(said, log)), ""),
     )
 
 
-def _fabrics(network: str, log: str) -> set[str]:
+def _fabrics(network: str, devices: set[str], log: str) -> set[str]:
     if network == "Socket":
         return {"ethernet"}
     if re.search("Libfabric|OFI", network):
         return {_PROVIDERS.get(name, name) for name in _PROVIDER.findall(log)} or {network}
-    # NCCL's own verbs transport, and the plug-ins of HPC-X and Google, list their devices alike.
-    links = re.findall(r":\d+/(IB|RoCE)\b", " ".join(_RDMA_DEVICES.findall(log)))
-    return {_LINKS[link] for link in links} if links and "IB" in network else {network}
+    links = _links(devices, log) if _VERBS.search(network) else set()
+    return {_LINKS[link] for link in links} or {network}
+
+
+def _links(devices: set[str], log: str) -> set[str]:
+    """The link layers of the devices with these numbers, or failing that, of all that are listed.
+
+    A node often has a RoCE port for storage beside its InfiniBand ports, which no channel uses.
+    """
+    listed = " ".join(_RDMA_DEVICES.findall(log))
+    link_of = dict(_PORT.findall(listed))
+    used = " ".join(ports for number, ports in _DEVICE.findall(listed) if number in devices)
+    links = {link for _, link in _PORT.findall(used)}
+    for number, fused in _VIRTUAL_DEVICE.findall(log):
+        if number in devices and "+" in fused:
+            links.update(link_of[name] for name in fused.split("+") if name in link_of)
+    return links or {link for _, link in _PORT.findall(listed)}
 
 
 def rejection(ranks: Sequence[Transport], wanted: str | None, rdma: Sequence[str]) -> str | None:
@@ -80,7 +101,8 @@ def rejection(ranks: Sequence[Transport], wanted: str | None, rdma: Sequence[str
         used = f"NCCL used NET/{' and NET/'.join(rank.networks)} on rank {number}"
         fell_back = "ethernet" in rank.fabrics
         advice = rank.advice or _NEEDS.get(wanted, _NEEDS[None])
-        if wanted and rank.fabrics != (wanted,):
+        # A rank with no channel sends nothing itself, and only shows which ports it could use.
+        if wanted and (wanted not in rank.fabrics or (rank.channels and len(rank.fabrics) > 1)):
             otherwise = "Correct the fabric, or choose the devices with NCCL_IB_HCA."
             return (
                 f"{used}, which is {' and '.join(rank.fabrics)}, where {wanted} was asked for. "

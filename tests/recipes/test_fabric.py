@@ -39,6 +39,14 @@ def test_the_log_shows_what_carried_the_data(log, network, fabric, direct):
         ([logs.SOCKETS] * 2, "ethernet", RDMA),
         ([logs.SOCKETS] * 2, None, []),
         ([logs.NVLINK] * 2, None, RDMA),
+        ([logs.plug_in("NCCL RDMA Plugin v9", "IB")] * 2, "infiniband", RDMA),
+        ([logs.plug_in("NCCL RDMA Plugin v10", "RoCE")] * 2, "roce", RDMA),
+        ([logs.plug_in("SPCX", "RoCE")] * 2, "roce", RDMA),
+        ([logs.plug_in("SPCX_v10", "IB", prefix="SPCX")] * 2, "infiniband", RDMA),
+        ([logs.MIXED_PORTS + logs.channels("NET/IB/2(1)"), logs.MIXED_PORTS], "infiniband", RDMA),
+        ([logs.MIXED_PORTS + logs.channels("NET/IB/4/GDRDMA")] * 2, "infiniband", RDMA),
+        ([logs.MERGED_PORTS + logs.channels("NET/IB/0")] * 2, "infiniband", RDMA),
+        ([logs.MERGED_PORTS + logs.channels("NET/IB/1")] * 2, "roce", RDMA),
     ],
 )
 def test_the_right_fabric_passes(ranks, wanted, rdma):
@@ -53,6 +61,13 @@ def test_the_right_fabric_passes(ranks, wanted, rdma):
         ([logs.DISABLED] * 2, "roce", "Unset NCCL_IB_DISABLE."),
         ([logs.OFI_OVER_TCP] * 2, "efa", "needs the aws-ofi-nccl plug-in"),
         ([logs.ROCE] * 2, "infiniband", "which is roce, where infiniband was asked for"),
+        ([logs.plug_in("SPCX", "RoCE")] * 2, "infiniband", "NET/SPCX on rank 0, which is roce"),
+        ([logs.MIXED_PORTS + logs.channels("NET/IB/1")] * 2, "infiniband", "which is roce, where"),
+        (
+            [logs.MIXED_PORTS + logs.channels("NET/IB/0") + logs.channels("NET/IB/1")] * 2,
+            "infiniband",
+            "which is infiniband and roce",
+        ),
         ([logs.INFINIBAND, ""], None, "does not show which network"),
         ([logs.VERBS] * 2, "infiniband", "does not show which network"),
     ],

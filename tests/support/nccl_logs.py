@@ -35,6 +35,23 @@ ROCE = log(
     "NET/IB : Using [0]mlx5_bond_1:1/RoCE [RO]; OOB bond0:10.0.4.7<0>",
     "Using network IBext_v8",
 ) + channels("NET/IBext_v8/0")
+MIXED_PORTS = log(
+    "NET/IB : Using [0]mlx5_0:1/IB/SHARP [1]mlx5_1:1/RoCE [2]mlx5_2:1/IB [3]mlx5_3:1/IB [RO]; "
+    "OOB eth0:10.0.4.7<0>",
+    "NET/IB : Made virtual device [4] name=mlx5_2+mlx5_3 speed=400000 ndevs=2",
+    "Using network IB",
+)
+MERGED_PORTS = log(
+    "NET/IB : Using [0]={[0] mlx5_0:1/IB, [1] mlx5_1:1/IB} [1]mlx5_2:1/RoCE [RO]; OOB eth0",
+    "Using network IB",
+)
+
+
+def plug_in(name, link, prefix="IB"):
+    devices = f"NET/{prefix} : Using [0]mlx5_0:1/{link} [RO]; OOB eth0:10.0.4.7<0>"
+    return log(devices, f"Using network {name}") + channels(f"NET/{name}/0/GDRDMA")
+
+
 EFA = log(
     "NET/OFI Selected Provider is efa (found 4 nics)", "Using network AWS Libfabric"
 ) + channels("NET/AWS Libfabric/0/GDRDMA")
