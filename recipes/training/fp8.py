@@ -4,28 +4,38 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from ..errors import NotRun
 from ..machine import installed
 from ..models.base import Model
 
-ALIGNMENT = 16
-"""FP8 products want every dimension to be a multiple of this."""
+ALIGNMENT = 32
+"""From Blackwell on, Transformer Engine's default is MXFP8, which scales blocks of this size."""
+ALIGNMENT_BEFORE_BLACKWELL = 16
+
+
+def alignment(device: torch.device) -> int:
+    """FP8 products want every dimension to be a multiple of this."""
+    older = device.type == "cuda" and torch.cuda.get_device_capability(device) < (10, 0)
+    return ALIGNMENT_BEFORE_BLACKWELL if older else ALIGNMENT
 
 
 def convert(model: Model, device: torch.device) -> None:
+    multiple = alignment(device)
     targets = [
         (parent, name, child)
         for block in model.blocks()
         for parent in block.modules()
         for name, child in parent.named_children()
-        if type(child) is nn.Linear and not any(size % ALIGNMENT for size in child.weight.shape)
+        if type(child) is nn.Linear and not any(size % multiple for size in child.weight.shape)
     ]
     if not targets:
-        raise NotRun(f"fp8 needs nn.Linear layers whose sizes are multiples of {ALIGNMENT}")
+        raise NotRun(f"fp8 needs nn.Linear layers whose sizes are multiples of {multiple}")
+    linear = _padding_linear(multiple)
     for parent, name, plain in targets:
-        layer = _engine().Linear(
+        layer = linear(
             plain.in_features, plain.out_features, bias=plain.bias is not None, device=device
         )
         with torch.no_grad():
@@ -40,6 +50,20 @@ def autocast() -> AbstractContextManager[object]:
         engine.autocast if hasattr(engine, "autocast") else engine.fp8_autocast
     )(enabled=True)
     return context
+
+
+def _padding_linear(multiple: int) -> Any:
+    class Linear(_engine().Linear):  # type: ignore[misc]
+        """Takes any number of tokens. Rows of zeros change neither scales nor gradients."""
+
+        def forward(self, x: torch.Tensor) -> Any:
+            tokens = x.shape[:-1].numel()
+            if tokens % multiple == 0:
+                return super().forward(x)
+            padded = F.pad(x.flatten(0, -2), (0, 0, 0, -tokens % multiple))
+            return super().forward(padded)[:tokens].unflatten(0, x.shape[:-1])
+
+    return Linear
 
 
 def _engine() -> Any:

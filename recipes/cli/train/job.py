@@ -14,7 +14,6 @@ from ...errors import BadInput, Failed, NotRun
 from ...models.base import count_targets
 from ...ranks.world import World
 from ...training import checkpoint
-from ...training.fp8 import ALIGNMENT
 from ...training.optimization import Optimization
 from ...training.precision import fastest_mixed
 from ...training.trainer import Trainer
@@ -50,8 +49,6 @@ class Job:
             precision=request.config.precision
             or (fastest_mixed(world.device) if world.on_gpu else "fp32"),
         )
-        if config.precision == "fp8" and self.source.sequence_length() % ALIGNMENT:
-            raise BadInput(f"fp8 needs a --sequence-length that is a multiple of {ALIGNMENT}.")
         self.data, self.eval_data = world.on_first_rank(self._check_data)
         stores = world.on_first_rank(self._tokenise)
         self.classes = in_class_order(stores[0].about["labels"], self.source.trained_labels())

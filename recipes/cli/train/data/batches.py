@@ -9,12 +9,13 @@ from typing import Any
 import torch
 
 from ....models.base import IGNORED, Batch, seeded
-from ....training.fp8 import ALIGNMENT
 from ..config import Config
 from .shuffle import shuffled
 from .store import Example, TokenStore
 
 MASKED_SHARE = 0.15
+ALIGNMENT = 16
+"""Rows are padded to a multiple of this. Another value would change a resumed run's masks."""
 
 
 class Batches:
