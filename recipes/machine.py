@@ -9,16 +9,20 @@ import re
 import subprocess
 import sys
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from pathlib import Path
 
-from .errors import Failed
+from .errors import BadInput, Failed
 
 PROBE_SECONDS = 300
+GPUS_VARIABLE = "KILN_GPUS_PER_NODE"
+"""torchkiln's launchers set it to the number of GPUs that they give each node."""
 LIBRARIES = (
     "accelerate", "apex", "datasets", "deepspeed", "fairscale", "flash_attn", "numpy",
     "safetensors", "transformer_engine", "transformers", "triton",
 )  # fmt: skip
+DEVICES = Path("/dev")
+_NAMES_A_GPU = re.compile(r"\d|GPU-|MIG-")
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,24 @@ class Gpu:
 class Machine:
     gpus: tuple[Gpu, ...] = ()
     torch_versions: dict[str, str] = field(default_factory=dict)
+    cuda_error: str = ""
+    """Why there is no GPU, in the words of the driver or of torch."""
+
+    def gpu_failure(self) -> str | None:
+        """What to report if this process was given GPUs, and cannot use them."""
+        if self.cuda_error and _was_given_gpus(has_cuda="cuda" in self.torch_versions):
+            return (
+                f'GPUs were given, and CUDA does not start: "{self.cuda_error}". Run '
+                "`recipes doctor` in the same way. To do without the GPUs, pass --device cpu."
+            )
+        return None
+
+    def require_gpus(self) -> None:
+        if not self.gpus:
+            raise BadInput(
+                f'torch sees no GPU: "{self.cuda_error}". '
+                "Start the container with --gpus all, or use --device cpu."
+            )
 
     def hardware(self) -> dict[str, object]:
         return {
@@ -77,8 +99,8 @@ def probe() -> Machine:
     if found is None:
         cause = answer.stderr.strip().rpartition("\n")[2] or f"exit status {answer.returncode}"
         raise Failed(f"torch does not start: {cause}. Try `python -c 'import torch'`.")
-    gpus, versions = json.loads(found[1])
-    return Machine(tuple(Gpu(**gpu) for gpu in gpus), versions)
+    gpus, *rest = json.loads(found[1])
+    return Machine(tuple(Gpu(*gpu) for gpu in gpus), *rest)
 
 
 def ask_torch() -> Machine:
@@ -93,8 +115,11 @@ def ask_torch() -> Machine:
                 versions["cudnn"] = cudnn_version(packed)
         with suppress(Exception):
             versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    devices = map(torch.cuda.get_device_properties, range(count))
+    try:
+        torch.cuda.init()  # is_available() would hide the driver's error.
+        devices = list(map(torch.cuda.get_device_properties, range(torch.cuda.device_count())))
+    except Exception as error:
+        return Machine((), versions, str(error).strip().partition("\n")[0] or repr(error))
     gpus = (Gpu(one.name, f"{one.major}.{one.minor}", one.total_memory >> 20) for one in devices)
     return Machine(tuple(gpus), versions)
 
@@ -103,6 +128,18 @@ def cudnn_version(packed: int) -> str:
     """torch gives 9.24.0 as 92400, and 8.9.7 as 8907."""
     major, rest = divmod(packed, 10000 if packed >= 90000 else 1000)
     return f"{major}.{rest // 100}.{rest % 100}"
+
+
+def _was_given_gpus(has_cuda: bool) -> bool:
+    """Without a launcher's word, it goes by what Slurm, Docker or Kubernetes leave behind."""
+    if (count := os.getenv(GPUS_VARIABLE, "")).isdecimal():
+        return int(count) > 0
+    if (visible := os.getenv("CUDA_VISIBLE_DEVICES")) is not None:
+        return has_cuda and bool(_NAMES_A_GPU.match(visible))
+    # Images themselves set NVIDIA_VISIBLE_DEVICES=all, so that value shows nothing.
+    named = _NAMES_A_GPU.match(os.getenv("NVIDIA_VISIBLE_DEVICES", ""))
+    files = [path for path in DEVICES.glob("nvidia[0-9]*") if os.access(path, os.W_OK)]
+    return has_cuda and bool(named or files)
 
 
 def _version(library: str) -> str | None:
@@ -120,5 +157,4 @@ def _search(path: str, pattern: str) -> str | None:
 
 
 if __name__ == "__main__":
-    machine = ask_torch()
-    print("\nmachine:", json.dumps([[vars(gpu) for gpu in machine.gpus], machine.torch_versions]))
+    print("\nmachine:", json.dumps(astuple(ask_torch())))

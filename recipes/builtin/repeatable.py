@@ -14,7 +14,8 @@ from ..suite.parity import STEPS, train, trainer_for
 from ..training import checkpoint as checkpoints
 
 
-@recipe()
+# NVLink SHARP adds up in the switch, in an order that varies from call to call on older drivers.
+@recipe(env={"NCCL_NVLS_ENABLE": "0"})
 def determinism(trial: Trial) -> str:
     """Two runs with deterministic algorithms and dropout end with bit-identical weights."""
     workload = replace(trial.sized(cpu=SMALL, gpu=LARGE), dropout=0.1)

@@ -19,6 +19,8 @@ from .supervisor import supervise
 
 UNFINISHED = "recipes-finish"
 """The name of the check that reports a node failure, which is no recipe's fault."""
+GPUS_START = "gpus-start"
+"""The same for GPUs that were given and do not start."""
 
 
 @dataclass(frozen=True)
@@ -42,10 +44,11 @@ def run_recipes(selection: Selection, group: NodeGroup, show: Callable[[Check], 
         here, broken = machine.probe(), None
     except Failed as error:
         here, broken = machine.Machine(), str(error)
-    if device == "cuda" and not here.gpus:
-        raise BadInput(
-            broken or "torch sees no GPU. Start the container with --gpus all, or use --device cpu."
-        )
+    gpu_failure = None if device == "cpu" else here.gpu_failure()
+    if device == "cuda" and broken:
+        raise BadInput(broken)
+    if device == "cuda" and not gpu_failure:
+        here.require_gpus()
     here = replace(here, gpus=here.gpus[: nodes.gpus_to_use(len(here.gpus))])
     devices = [device] if device else ["cpu", "cuda"] if here.gpus else ["cpu"]
     if selection.best_device_only:
@@ -54,6 +57,7 @@ def run_recipes(selection: Selection, group: NodeGroup, show: Callable[[Check], 
 
     checks: list[Check] = []
     try:
+        _check_gpus_started(group, gpu_failure)
         _compare_nodes(group, here, broken, placements)
         for check in _run_placements(placements, broken, group, selection.fabric):
             checks.append(check)
@@ -70,6 +74,16 @@ def run_recipes(selection: Selection, group: NodeGroup, show: Callable[[Check], 
         versions=here.versions(),
         checks=checks,
     )
+
+
+class _GpuFailure(NodeFailure):
+    """A node's GPUs do not start."""
+
+
+def _check_gpus_started(group: NodeGroup, own_failure: str | None) -> None:
+    for node, failure in enumerate(group.gather(own_failure)):
+        if failure:
+            raise _GpuFailure(f"on node {node}, {failure}" if group.nodes.count > 1 else failure)
 
 
 def _compare_nodes(
@@ -97,7 +111,7 @@ def _run_placements(
         else:
             runnable.append(placement)
     print(f"Recipes to run: {len(runnable)}", file=sys.stderr)  # the host shows progress by it
-    for (device, nodes, ranks), same_launch in groupby(runnable, lambda one: one.launch):
+    for ((device, nodes, ranks), _), same_launch in groupby(runnable, lambda one: one.ranks_key):
         recipes = [one.recipe for one in same_launch]
         outcomes = supervise(recipes, device, ranks // nodes, group, nodes > 1, fabric)
         for recipe, verdict, seconds in outcomes:
@@ -108,12 +122,13 @@ def _unfinished(
     placements: list[Placement], checks: list[Check], error: NodeFailure, group: NodeGroup
 ) -> list[Check]:
     done = {(check.name, check.device) for check in checks}
+    name, what = (GPUS_START, "GPUs") if isinstance(error, _GpuFailure) else (UNFINISHED, "nodes")
     rest = [
-        _check(one, Verdict("not-run", one.skip_reason or f"the nodes failed: see {UNFINISHED}"))
+        _check(one, Verdict("not-run", one.skip_reason or f"the {what} failed: see {name}"))
         for one in placements
         if (one.recipe.name, one.device) not in done
     ]
-    failure = Check(UNFINISHED, "failed", "cpu", None, 0, group.arrived, 0.0, str(error), {}, {})
+    failure = Check(name, "failed", "cpu", None, 0, group.arrived, 0.0, str(error), {}, {})
     return [*rest, failure]
 
 

@@ -5,7 +5,7 @@ and the only process that runs a recipe's code is a rank, which may crash or han
 """
 
 import ast
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -27,6 +27,7 @@ class Needs:
     seconds: float = 180
     nodes: int = 1
     one_node: bool = False
+    env: Mapping[str, str] | None = None
 
     def __str__(self) -> str:
         parts = [
@@ -72,6 +73,7 @@ def recipe(
     seconds: float = 180,
     nodes: int = 1,
     one_node: bool = False,
+    env: Mapping[str, str] | None = None,
 ) -> Callable[[Body], Body]:
     """Marks a top-level function as a recipe. Every argument must be a literal.
 
@@ -82,6 +84,7 @@ def recipe(
     seconds: its time limit.
     nodes: the minimum number of nodes.
     one_node: its ranks must share a folder, so each node runs it separately.
+    env: variables that must be set before the process group starts. It gets ranks of its own.
     """
     return lambda body: body
 
@@ -128,7 +131,7 @@ def _needs(decorator: ast.expr) -> Needs:
         except ValueError:
             value = None
         if not _fits(keyword.arg, value):
-            example = ["apex"] if keyword.arg == "libraries" else defaults[keyword.arg]
+            example = (defaults | {"libraries": ["apex"], "env": {"NAME": "1"}})[keyword.arg]
             raise ValueError(f"{ast.unparse(keyword)} must be a literal such as {example}")
         values[keyword.arg] = value
     return Needs(**values)
@@ -138,6 +141,11 @@ def _fits(need: str, value: object) -> bool:
     if need == "libraries":
         return isinstance(value, list | tuple) and all(
             isinstance(name, str) and name.isidentifier() for name in value
+        )
+    if need == "env":
+        return isinstance(value, dict) and all(
+            isinstance(name, str) and name.isidentifier() and isinstance(text, str)
+            for name, text in value.items()
         )
     if need == "one_node":
         return isinstance(value, bool)

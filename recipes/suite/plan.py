@@ -22,6 +22,11 @@ class Placement:
     def launch(self) -> tuple[str, int, int]:
         return self.device, self.nodes, self.ranks
 
+    @property
+    def ranks_key(self) -> tuple[tuple[str, int, int], list[tuple[str, str]]]:
+        """Recipes for which this is the same can share a set of ranks."""
+        return self.launch, sorted((self.recipe.needs.env or {}).items())
+
 
 def plan(
     recipes: Sequence[Recipe],
@@ -48,7 +53,7 @@ def plan(
                 skip_reason = f"{' and '.join(missing)} is not installed"
             count = 0 if skip_reason else ranks_per_node * node_count
             placements.append(Placement(recipe, device, count, skip_reason, node_count))
-    return sorted(placements, key=lambda one: (bool(one.skip_reason), one.launch))
+    return sorted(placements, key=lambda one: (bool(one.skip_reason), one.ranks_key))
 
 
 def _skip_reason(

@@ -46,11 +46,11 @@ def supervise(
 ) -> Iterator[tuple[Recipe, Verdict, float]]:
     """Starts `count` ranks here. Unless they work `across_nodes`, each node runs its own copy."""
     waiting, group = deque(recipes), group or NodeGroup()
-    joined = group if across_nodes else None
+    joined, env = group if across_nodes else None, recipes[0].needs.env or {}
     while waiting:
         with (
             tempfile.TemporaryDirectory(prefix="recipes-", dir=scratch()) as name,
-            launch(WORKER, device, count, device, Path(name), fabric, group=joined) as ranks,
+            launch(WORKER, device, count, device, Path(name), fabric, env, group=joined) as ranks,
         ):
             folder = Path(name)
             start = _combine_nodes(group, *_await_verdict(ranks, START_SECONDS, folder, group))

@@ -24,7 +24,10 @@ from .trial import Trial
 MAX_MESSAGE_LENGTH = 2000
 
 
-def main(pipe: Connection, device: str, folder: Path, fabric: str | None) -> None:
+def main(
+    pipe: Connection, device: str, folder: Path, fabric: str | None, env: dict[str, str]
+) -> None:
+    os.environ.update(env)
     log = os.open(folder / f"{os.environ['RANK']}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     for stream in (sys.stdout, sys.stderr):
         os.dup2(log, stream.fileno())

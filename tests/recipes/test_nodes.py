@@ -235,3 +235,15 @@ def test_training_refuses_a_folder_that_is_not_shared(cli, training, tmp_path):
 
     assert [node.returncode for node in done] == [2, 2]
     assert "node 1 does not see what node 0 writes" in done[0].stderr
+
+
+def test_the_node_whose_gpus_do_not_start_is_named_with_its_drivers_error(cli, tmp_path):
+    driver = cli.at_start_up(Path(__file__).parent / "sabotage" / "driver.py")
+    own = {1: driver | {"KILN_GPUS_PER_NODE": 1}}
+
+    with started(cli, *certify(tmp_path, "nccl"), own=own) as nodes:
+        first, second = finished(nodes)
+
+    assert (first.returncode, second.returncode) == (1, 1)
+    message = printed(first)[1]["gpus-start"]["message"]
+    assert message.startswith('on node 1, GPUs were given, and CUDA does not start: "Error 802')

@@ -77,6 +77,7 @@ def test_one_gpu_runs_the_recipes_that_levels_require():
         ("@recipe(ranks=N)", "ranks=N must be a literal such as 1"),
         ("@recipe(libraries='apex')", "must be a literal such as ['apex']"),
         ("@recipe(ranks=1000)", "ranks=1000 must be a literal"),
+        ("@recipe(env={'A': 1})", "must be a literal such as {'NAME': '1'}"),
         ("@other()", "declares no recipe"),
     ],
 )

@@ -45,7 +45,10 @@ def run_recipes(
         )
     results = extract_results(outcome.output, nonce)
     if results and (outcome.succeeded or (results.failures and not outcome.timed_out)):
-        return SuiteRun.of(results)
+        run = SuiteRun.of(results)
+        if job.has_gpus and not (run.failures or (run.hardware and run.hardware.gpus)):
+            return run.model_copy(update={"checks": [*run.checks, _ask_the_driver(launcher, job)]})
+        return run
     failure = Check(name="recipes-finish", status="failed", message=_ending(outcome, job))
     return stopwatch.stop("recipes", [*(results.checks if results else []), failure])
 
@@ -66,7 +69,7 @@ def extract_results(output: str, nonce: str) -> Results | None:
 
 def optional_failures(results: SuiteRun) -> list[str]:
     """The failed recipes that may be inherited from the base. Required recipes never are."""
-    never = {*REQUIRED_RECIPES, "transport", "recipes-finish"}
+    never = {*REQUIRED_RECIPES, "transport", "recipes-finish", "gpus-start"}
     return sorted({check.name for check in results.failures} - never)
 
 
@@ -82,6 +85,15 @@ def mark_inherited(results: SuiteRun, on_base: SuiteRun) -> SuiteRun:
         for check in results.checks
     ]
     return results.model_copy(update={"checks": checks})
+
+
+def _ask_the_driver(launcher: Launcher, job: Job) -> Check:
+    """The recipes of older images go on without their GPUs, and do not say why."""
+    start = ["python3", "-c", "import torch; torch.cuda.init()"]
+    outcome = launcher.run(replace(job, command=start, nodes=1))
+    said = "" if outcome.succeeded else f"\n{tail(outcome.output, 3)}"
+    message = f"GPUs were given, and the recipes could not start CUDA.{said}"
+    return Check(name="gpus-start", status="failed", message=message)
 
 
 def _ending(outcome: Outcome, job: Job) -> str:

@@ -68,9 +68,9 @@ class Settings(_Launchers):
     gpus: Annotated[
         Text,
         matching(
-            r"auto|none|(?:(?:\d+|GPU-[\w-]+)(?:,|$))+",
+            r"auto|none|(?:(?:\d+(?::\d+)?|(?:GPU|MIG)-[\w/-]+)(?:,|$))+",
             "a choice of GPUs",
-            "Write auto, none, or ids: 0,1.",
+            "Write auto, none, or ids: 0,1; 0:0 for a MIG slice; or UUIDs.",
         ),
     ] = "auto"
     fleet: Fleet = {}

@@ -58,8 +58,12 @@ def _train(
         if given.get("ranks", started) != started:
             raise BadInput(f"--ranks is {config.ranks}, but {started} were started. Leave it out.")
         config = replace(config, ranks=started)
-    gpus = 0 if config.device == "cpu" else len(machine.probe().gpus)
-    gpus = group.nodes.gpus_to_use(gpus)
+    here = machine.Machine() if config.device == "cpu" else machine.probe()
+    if failure := here.gpu_failure():
+        raise Failed(failure)
+    if config.device == "cuda":
+        here.require_gpus()
+    gpus = group.nodes.gpus_to_use(len(here.gpus))
     config = place(
         _with_launcher_ranks(config, gpus, group.nodes), gpus * group.nodes.count, not variables
     )
@@ -83,10 +87,6 @@ def _train(
 def place(config: Config, gpus: int, own_ranks: bool) -> Config:
     """Fills in device, ranks and strategy, and refuses what cannot work."""
     device = config.device or ("cuda" if gpus else "cpu")
-    if device == "cuda" and not gpus:
-        raise BadInput(
-            "torch sees no GPU. Start the container with --gpus all, or use --device cpu."
-        )
     asked = STRATEGIES.get(config.strategy or "")
     if asked is None or asked.one_process:
         ranks = config.ranks or (gpus if device == "cuda" and asked is None else 1)
