@@ -23,7 +23,8 @@ _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]"
 _LOG_WIDTH = 180
 # Intervals between a long stage's progress lines in a log. The last one repeats.
 _HEARTBEAT_SECONDS = (20, 60, 180, 420)
-_STYLES = {"passed": "green", "failed": "bold red", "not run": "yellow", "inherited": "yellow"}
+_STYLES = {"passed": "green", "failed": "bold red"}
+_STYLES |= dict.fromkeys(("not run", "inherited", "warning"), "yellow")
 
 _stdout = Console(markup=False, highlight=False, emoji=False)
 _stderr = Console(markup=False, highlight=False, emoji=False, stderr=True)

@@ -1,7 +1,8 @@
 """Faults from public bug reports, each seeded in a real image, and the check that names it.
 
 Faults that do not disturb each other share an image.
-Those of a launch are in test_gallery_launch.py, and those of training in test_gallery_training.py.
+Those of a launch are in test_gallery_launch.py, those of training in test_gallery_training.py,
+and those that need CUDA's compilers in test_gallery_cuda.py.
 """
 
 import json
@@ -10,11 +11,15 @@ from functools import cache
 
 import pytest
 
-from tests.e2e.gallery.faults import BASE, DELETED, FAULTS, FLEET, HARMLESS, TOKEN
+from tests.e2e.gallery.faults import AT_REST, BASE, DELETED, FLEET, TOKEN
+from tests.e2e.gallery.harmless import HARMLESS, HARMLESS_ENV
+from tests.e2e.gallery.in_use import IN_USE, SPECS
 from tests.support.certifying import checks_of, only
 from tests.support.packages import write_wheel
 from tests.support.workspace import REPOSITORY
 from torchkiln.formats.checks import IMAGE_CHECKS, OPTIONAL_IMAGE_CHECKS
+
+FAULTS = AT_REST | IN_USE
 
 
 def write_spec(kiln, image, spec):
@@ -55,10 +60,11 @@ def examined(gallery, nlp_image):
             "steps": steps,
         }
         spec |= {"entrypoint": "/opt/start", "imports": "json.absent"} if image == "added" else {}
-        write_spec(gallery, image, spec)
+        write_spec(gallery, image, spec | SPECS.get(image, {}))
         gallery.write("torchkiln.yaml", FLEET)
         wanted = only(fault.check for fault in faults)
-        return gallery("build", "test", "--image", image, "--json", *wanted, status=1)
+        status = int(any(fault.status == "failed" for fault in faults))
+        return gallery("build", "test", "--image", image, "--json", *wanted, status=status)
 
     return examine
 
@@ -67,12 +73,13 @@ def examined(gallery, nlp_image):
 def test_the_right_check_names_the_fault(examined, name):
     fault = FAULTS[name]
     check = checks_of(examined(fault.image))[fault.check]
-    assert check["status"] == "failed"
+    assert check["status"] == fault.status
     assert fault.words in check["message"]
 
 
-def test_every_image_check_has_a_fault_here_or_in_test_certifying():
+def test_every_image_check_has_a_fault_here_or_in_another_file():
     elsewhere = {"packages-match-lock", "environment-is-as-declared"}
+    elsewhere |= {"extensions-fit-the-gpus", "kernels-compile"}
     assert {f.check for f in FAULTS.values()} | elsewhere == {*IMAGE_CHECKS, *OPTIONAL_IMAGE_CHECKS}
 
 
@@ -94,15 +101,26 @@ def test_no_secret_is_repeated_and_nothing_is_pushed(examined, gallery, reposito
     assert repository_of(gallery, "added").tags() == []
 
 
-def test_what_the_base_already_has_is_inherited(examined, gallery):
-    examined("added")
-    write_spec(gallery, "heir", {"base": "torchkiln/added:default", "steps": [{"run": "true"}]})
-    names = {f.check for f in FAULTS.values() if f.image == "added" and f.inheritable}
-    names.remove("packages-import")  # nothing has changed, so nothing is imported
-    checks = checks_of(gallery("build", "test", "--image", "heir", "--json", *only(names)))
+@pytest.mark.parametrize("image", ["added", "used"])
+def test_what_the_base_already_has_is_inherited(examined, gallery, image):
+    examined(image)
+    heir = f"{image}-heir"
+    write_spec(gallery, heir, {"base": f"torchkiln/{image}:default", "steps": [{"run": "true"}]})
+    names = {f.check for f in FAULTS.values() if f.image == image and f.inheritable}
+    # These try only what has changed.
+    names -= {"packages-import", "commands-start", "packages-provide-what-they-claim"}
+    checks = checks_of(gallery("build", "test", "--image", heir, "--json", *only(names)))
     assert {name: check["status"] for name, check in checks.items()} == dict.fromkeys(
         names, "inherited"
     )
+
+
+def test_a_warning_is_shown_and_fails_nothing(examined, gallery):
+    examined("tasteful")
+    report = gallery("report", "--image", "tasteful").text
+    page = (gallery.root / "build/tasteful/default/report.html").read_text()
+    assert 'class="finding warning"' in page, report
+    assert "OMP_NUM_THREADS=1" in page
 
 
 def test_the_printed_waiver_excuses_what_it_names_and_nothing_else(gallery):
@@ -132,22 +150,18 @@ def test_the_printed_waiver_excuses_what_it_names_and_nothing_else(gallery):
 
 
 def test_what_only_looks_like_a_fault_raises_no_alarm(gallery):
-    env = {
-        "LD_LIBRARY_PATH": {"prepend": "/opt/efa"},
-        "NCCL_SOCKET_IFNAME": "^docker0,lo",
-        "HF_HOME": "/tmp/hf",
-        "HF_TOKEN_PATH": "/run/secrets/token",
-        "TOKENIZERS_PARALLELISM": "false",
-    }
     spec = {
         "base": "torchkiln/gallery:default",
         "entrypoint": "/opt/start",
         "imports": "kernels jit",
     }
     write_spec(
-        gallery, "clean", spec | {"steps": [{"run": f". /opt/plant.sh{HARMLESS}"}, {"env": env}]}
+        gallery,
+        "clean",
+        spec | {"steps": [{"run": f". /opt/plant.sh{HARMLESS}"}, {"env": HARMLESS_ENV}]},
     )
-    names = [*IMAGE_CHECKS, "listed-modules-import"]
+    names = {*IMAGE_CHECKS, "listed-modules-import", *(f.check for f in IN_USE.values())}
+    names.remove("libraries-train")
     checks = checks_of(gallery("build", "test", "--image", "clean", "--json", *only(names)))
     assert {name: check["status"] for name, check in checks.items()} == dict.fromkeys(
         names, "passed"

@@ -1,19 +1,18 @@
 """What a step added or changed imports, and so do its dependents and the protected packages."""
 
-import re
-
 import pytest
 
 from torchkiln.certify.faults import Fault
-from torchkiln.lock.environment import name_of, requirements_of
-
-NEEDS_A_GPU = re.compile(
-    r"lib(cuda|nvidia-[\w-]+)\.so[\d.]*: cannot open|no NVIDIA driver|No CUDA GPUs|"
-    r"0 active drivers|CUDA driver version is insufficient|NVML Shared Library Not Found"
+from torchkiln.certify.image.changes import (
+    ABSENT_MODULE,
+    NEEDS_A_GPU,
+    affected,
+    dependencies,
+    letters,
 )
+
 # Beside its main module, a package may have scripts, and plug-ins for what is not installed.
 OPTIONAL = ("ModuleNotFoundError", "SystemExit")
-ABSENT = re.compile(r"ModuleNotFoundError: No module named '(\w+)'")
 
 
 @pytest.fixture(scope="session")
@@ -33,36 +32,15 @@ def is_inner(module, image):
     return "._" in module and module.partition(".")[0] in image.owners
 
 
-def letters(name):
-    return re.sub(r"[^a-z0-9]", "", name.lower())
-
-
-def requirements(image):
-    return {
-        name: {name_of(need) for need in requirements_of(package)}
-        for name, package in image.inventory.distributions.items()
-    }
-
-
-def affected(image, base):
-    now, before = image.survey.packages, base.survey.packages if base else {}
-    changed = {name for name in {*now, *before} if now.get(name) != before.get(name)}
-    needs = requirements(image)
-    while dependents := {name for name in needs.keys() - changed if needs[name] & changed}:
-        changed |= dependents
-    # A single file in a source tree on PYTHONPATH may be a script, which importing would run.
-    return [n for n in changed & now.keys() if "-packages/" in n or not n.endswith(".py")]
-
-
 def test_packages_import(against_base, image, base, expected, modules):
-    needed = {name for names in requirements(image).values() for name in names}
+    needed = dependencies(image, expected.asked)
 
     def is_unused(module, attempt):
         """It only lacks something optional. That is still a fault if it imported in the base."""
-        package, absent = image.owners[module], ABSENT.match(attempt.error)
+        package, absent = image.owners[module], ABSENT_MODULE.match(attempt.error)
         is_plug_in = absent and absent[1] in image.survey.packages[package].plugs_into
         # A dependent that cannot do without it fails its own import.
-        wraps_a_program = attempt.lacks_program and package in needed - {*expected.asked}
+        wraps_a_program = attempt.lacks_program and package in needed
         return (is_plug_in or wraps_a_program) and not (
             base and module in base.owners and not base.imports([module])[module].error
         )

@@ -7,10 +7,6 @@ from torchkiln.certify.faults import Fault
 from torchkiln.errors import tail
 
 CACHE_VARIABLE = r"(HF|TORCH|TRITON)_HOME|TORCH_EXTENSIONS_DIR|TMPDIR|\w+_CACHE(_DIR|_HOME|_PATH)?"
-FINDS_TORCH = "import importlib.util as u; print('torch is', u.find_spec('torch').origin)"
-# An entrypoint that ends by running its arguments. Any other starts an application.
-HANDS_OVER = r"""(?m)(^|[;&|]|\bexec\b|\bthen\b|\bgosu \S+|\s--)\s*"?\$\{?[@*]"""
-WRAPPERS = ("env", "tini", "dumb-init", "docker-init")
 
 
 def test_any_user_can_work(host, expected, inherited):
@@ -71,43 +67,13 @@ def test_home_cannot_shadow(host, expected, inherited):
     found = host.check_output(
         "export HOME=/tmp/someone; site=$(python3 -m site --user-site); mkdir -p $site/torch; "
         "touch $site/torch/__init__.py; python3 -c %s",
-        FINDS_TORCH,
+        "import importlib.util as u; print(u.find_spec('torch').origin)",
     )
     assert "/tmp/someone" not in found, (
         "A package in the user's ~/.local hides the image's own. Leave PYTHONNOUSERSITE at 1."
     )
     if not expected.image and "PYTHONNOUSERSITE" not in expected.config.env:
         inherited("Only if the launch sets PYTHONNOUSERSITE=1, as torchkiln's does.")
-
-
-def test_starts_with_and_without_entrypoint(host, expected, launch):
-    """Docker runs the entrypoint. Kubernetes' `command`, pyxis and `apptainer exec` skip it."""
-    direct = host.run("python3 -c %s", FINDS_TORCH)
-    assert direct.succeeded, (
-        f"Without the entrypoint Python finds no torch: {tail(direct.stderr, 1)}. "
-        "Set paths with an `env` step, not in an entrypoint or a shell's profile."
-    )
-    if not (entrypoint := expected.config.entrypoint):
-        return
-    script = host.run('head -c 100000 "$(command -v -- %s)"', entrypoint[0]).stdout_bytes
-    text = script.decode(errors="replace") if script.startswith(b"#!") else " ".join(entrypoint)
-    is_wrapper = re.search(HANDS_OVER, text) or entrypoint[0].rpartition("/")[2] in WRAPPERS
-    seconds = 120 if is_wrapper else 5
-    outcome = launch("python3", "-c", FINDS_TORCH, entrypoint=entrypoint, seconds=seconds)
-    if found := re.search(r"(?m)^torch is /.*", outcome.output):
-        assert found[0] == direct.stdout.splitlines()[-1], (
-            f"With the entrypoint {found[0]}; without it {direct.stdout.strip()}. "
-            "Set paths with an `env` step, so that every launcher finds the same."
-        )
-        return
-    cannot_start = outcome.status in (126, 127) or (
-        outcome.status and re.search("Permission denied|Read-only file system", outcome.output)
-    )
-    is_application = not (is_wrapper or cannot_start)
-    assert is_application, (
-        f"The entrypoint {entrypoint[0]} ends with status {outcome.status} and does not run its "
-        f"command: {tail(outcome.output, 3)}\nIt has to work for any UID on a read-only root."
-    )
 
 
 def test_compiler_works(against_base):

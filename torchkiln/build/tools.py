@@ -46,7 +46,7 @@ def write_tools(kit: str, context: Path, platform: str, fetcher: Fetcher) -> Non
     folder = context / "tools" / kit
     copy_files({name: bundled.INSIDE_SCRIPTS / name for name in _SCRIPTS[kit]}, folder)
     if kit != "recipes":
-        link_or_copy(_uv(platform, fetcher), folder / "uv")
+        link_or_copy(program_of_wheel("uv", "uv", _UV[platform], fetcher), folder / "uv")
     if kit == "source":
         hooks = Path(pyproject_hooks.__file__).parent
         copy_files({str(f.relative_to(hooks.parent)): f for f in hooks.rglob("*.py")}, folder)
@@ -70,12 +70,12 @@ def copy_files(files: Mapping[str, Path], folder: Path) -> None:
         shutil.copyfile(file, folder / name)
 
 
-def _uv(platform: str, fetcher: Fetcher) -> Path:
+def program_of_wheel(program: str, package: str, origin: Origin, fetcher: Fetcher) -> Path:
     def extract(folder: Path) -> None:
         folder.mkdir()
-        with zipfile.ZipFile(fetcher.fetch("uv", _UV[platform])) as wheel:
-            [member] = (name for name in wheel.namelist() if name.endswith("/scripts/uv"))
-            (folder / "uv").write_bytes(wheel.read(member))
-        (folder / "uv").chmod(0o755)
+        with zipfile.ZipFile(fetcher.fetch(package, origin)) as wheel:
+            [member] = (name for name in wheel.namelist() if name.endswith(f"/{program}"))
+            (folder / program).write_bytes(wheel.read(member))
+        (folder / program).chmod(0o755)
 
-    return fetcher.store.folder("tools", uv_key(platform), extract) / "uv"
+    return fetcher.store.folder("tools", str(origin.sha256), extract) / program

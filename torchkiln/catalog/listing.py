@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from torchkiln.catalog.package_query import PackageQuery
+from torchkiln.certify.extensions import recorded_in
 from torchkiln.certify.gpu_stack import stack_of_release, versions_of
 from torchkiln.formats.levels import Level
 from torchkiln.publish.history import PastRelease, releases
@@ -30,6 +31,8 @@ class Entry:
     hardware: list[str] = field(default_factory=list)
     """The hardware of each of its certificates, the highest level first."""
     versions: dict[str, str] = field(default_factory=dict)
+    extensions: dict[str, str] = field(default_factory=dict)
+    """The GPU architectures of each added library."""
     waived: list[str] = field(default_factory=list)
     packages: dict[str, str] | None = None
     """The packages that match the query. None if it has no trusted package list."""
@@ -75,6 +78,7 @@ def _entry(release: PastRelease, aliases: dict[str, str], queries: Sequence[Pack
         authenticated=verified.authenticated,
         hardware=list(dict.fromkeys(str(each.hardware) for each in verified.certificates)),
         versions=stack_of_release(certificate, image.config) | versions_of(certificate),
+        extensions=recorded_in(certificate),
         waived=list(dict.fromkeys(waiver.check for waiver in certificate.waivers)),
         packages={n: v for each in found for n, v in each.items()} if packages else None,
     )

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from torchkiln.catalog.listing import Entry
 from torchkiln.certify.compatibility import fit
+from torchkiln.certify.extensions import answer_for
 from torchkiln.formats.levels import Level, reaches
 from torchkiln.spec.fleet import Pool
-from torchkiln.spec.gpus import number
+from torchkiln.spec.gpus import dotted, number
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,11 @@ def _rejection(entry: Entry, constraints: Constraints) -> str | None:
         for finding in (found.kernels, found.driver):
             if finding.answer == "no" or (constraints.native and finding.answer != "native"):
                 return finding.reason
+        for name, architectures in entry.extensions.items():
+            answer = answer_for(architectures, entry.versions, pool)
+            if answer == "no" or (constraints.native and answer != "native"):
+                capability = dotted(pool.gpu_model.capability)
+                return f"{name} has code for {architectures}, and the GPU is {capability}"
     if not reaches(entry.level, constraints.level):
         return f"it is certified at `{entry.level}`, below `{constraints.level}`"
     return None

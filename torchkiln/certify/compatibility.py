@@ -30,8 +30,8 @@ class Fit:
 
 
 @dataclass(frozen=True)
-class _Target:
-    """What torch's kernels were compiled for."""
+class Target:
+    """What kernels were compiled for."""
 
     capability: Number
     suffix: str
@@ -120,7 +120,7 @@ def _kernels_fit(versions: Versions, gpu: GpuModel, under_driver: Finding) -> Fi
         return Finding("no", reason, f"Use a base with CUDA {first} or later.")
 
     listed = versions.get("architectures", "")
-    if not (targets := _targets(listed)):
+    if not (targets := targets_of(listed)):
         return Finding("unknown", "the image does not say what its torch was compiled for")
     usable = [target for target in targets if target.runs_on(gpu.capability)]
     if compiled := [target.capability for target in usable if not target.ptx]:
@@ -135,7 +135,7 @@ def _kernels_fit(versions: Versions, gpu: GpuModel, under_driver: Finding) -> Fi
     return Finding("ptx", f"{only}, which the driver compiles at first use, slowly")
 
 
-def _targets(architectures: str) -> list[_Target]:
+def targets_of(architectures: str) -> list[Target]:
     """Reads both `8.0;9.0a 12.0+PTX` and torch's own `sm_80 sm_90a compute_120`."""
     named = NVIDIA["named-architectures"]
     text = re.sub(r"[a-z]+", lambda word: named.get(word[0], word[0]), architectures.lower())
@@ -144,7 +144,7 @@ def _targets(architectures: str) -> list[_Target]:
         if found := _ARCHITECTURE.fullmatch(word):
             form, major, minor, suffix, with_ptx = found.groups()
             kinds = [True] if form == "compute_" else [False, True] if with_ptx else [False]
-            targets += [_Target((int(major), int(minor)), suffix, ptx) for ptx in kinds]
+            targets += [Target((int(major), int(minor)), suffix, ptx) for ptx in kinds]
     return targets
 
 

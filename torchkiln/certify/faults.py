@@ -1,6 +1,6 @@
 """A fault that a check found, with the names that a waiver can match."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Self
 
 _MAX_SHOWN = 6
@@ -10,10 +10,13 @@ class Fault(str):
     """Its text, and the packages, modules or files that it is about, the most exact first."""
 
     names: tuple[str, ...]
+    fix: str
+    """In place of the check's own advice."""
+    is_warning: bool
 
-    def __new__(cls, text: str, *names: str) -> Self:
+    def __new__(cls, text: str, *names: str, fix: str = "", is_warning: bool = False) -> Self:
         fault = super().__new__(cls, text)
-        fault.names = tuple(filter(None, names))
+        fault.names, fault.fix, fault.is_warning = tuple(filter(None, names)), fix, is_warning
         return fault
 
 
@@ -21,6 +24,11 @@ def listed(faults: Iterable[str]) -> str:
     texts = sorted(set(faults))
     more = f"; and {len(texts) - _MAX_SHOWN} more" if texts[_MAX_SHOWN:] else ""
     return "; ".join(text.rstrip(".") for text in texts[:_MAX_SHOWN]) + more
+
+
+def described(faults: Collection[Fault], fix: str, sentence: str = "{}") -> str:
+    fixes = dict.fromkeys(fault.fix or fix for fault in sorted(faults))
+    return " ".join([f"{sentence.format(listed(faults))}.", *fixes]).strip()
 
 
 def culprits(faults: Iterable[Fault]) -> list[str] | None:

@@ -8,7 +8,7 @@ from torchkiln.formats.levels import Level
 from torchkiln.formats.results import Check, Hardware, Results, Suite
 
 # A required recipe has to pass. A fault in an image's files may be its base's, or be waived.
-_ENOUGH = {"recipes": ("passed",), "image": ("passed", "inherited", "waived")}
+_ENOUGH = {"recipes": ("passed",), "image": ("passed", "inherited", "waived", "warning")}
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from datetime import UTC, date, datetime, timedelta
 
 from packaging.utils import canonicalize_name
 
-from torchkiln.certify.faults import Fault, listed
+from torchkiln.certify.faults import Fault, culprits, described, listed
 from torchkiln.formats.checks import ALL_OR_NOTHING, is_waivable
 from torchkiln.formats.results import Check, Waiver
 
@@ -45,6 +45,19 @@ def excuse(
             left = [fault for fault in left if not _names(waiver.only or (), fault)]
             lines += [_headline(waiver), f"{listed(named)}."]
     return left, "\n".join(lines)
+
+
+def check_of(name: str, faults: Iterable[Fault], waivers: Sequence[Waiver], fix: str = "") -> Check:
+    """The result of a check that runs on the host."""
+    left, excused = excuse(name, faults, waivers)
+    if failures := [fault for fault in left if not fault.is_warning]:
+        message = described(failures, fix)
+        return Check(name=name, status="failed", message=message, culprits=culprits(failures))
+    if excused:
+        return Check(name=name, status="waived", message=excused)
+    if left:
+        return Check(name=name, status="warning", message=described(left, fix))
+    return Check(name=name, status="passed")
 
 
 def to_paste(failures: Iterable[Check], day: date) -> str:

@@ -25,8 +25,22 @@ IMAGE_CHECKS = (
     "libraries-are-unambiguous",
     "no-secrets",
 )
+GPU_CODE_CHECK = "extensions-fit-the-gpus"
+"""Its figures are the architectures of each added library, which `pick` reads."""
 OPTIONAL_IMAGE_CHECKS = (
     "listed-modules-import",
+    "commands-start",
+    "packages-provide-what-they-claim",
+    "libraries-train",
+    "every-start-gives-one-job",
+    "sigterm-reaches-the-job",
+    GPU_CODE_CHECK,
+    "kernels-compile",
+    "no-driver-is-baked-in",
+    "environment-works-anywhere",
+    "base-still-works",
+    "files-are-usable",
+    "layers-can-be-pulled",
     "fleet-driver-fits",
     "fleet-has-kernels",
     "fleet-fabric-is-supported",

@@ -8,8 +8,9 @@ from pydantic import StringConstraints
 from torchkiln.formats.document import Digest, Document, Record
 from torchkiln.formats.levels import Level
 
-Status = Literal["passed", "failed", "not-run", "inherited", "waived"]
-"""`inherited` is a fault that the base has as well; `waived` one that the spec excuses."""
+Status = Literal["passed", "failed", "not-run", "inherited", "waived", "warning"]
+"""`inherited` is a fault that the base has as well, and `waived` one that the spec excuses.
+A `warning` is a finding that some want as it is."""
 Suite = Literal["image", "recipes"]
 
 

@@ -22,6 +22,7 @@ class Elf(NamedTuple):
     needed: list[str]
     soname: str | None
     search: list[str]
+    has_gpu_code: bool
 
 
 def read_elf(path: Path) -> Elf | None:
@@ -32,7 +33,7 @@ def read_elf(path: Path) -> Elf | None:
 
         if read(0, 6) != b"\x7fELF\x02\x01":
             return None
-        machine, table, count = struct.unpack("<18xH20xQ12xH2x", read(0, 64))
+        machine, table, count, names = struct.unpack("<18xH20xQ12xHH", read(0, 64))
         sections = list(struct.iter_unpack("<4xI16xQQI20x", read(table, count * 64)))
         entries = [
             (tag, read(sections[strings][1] + name, 4096).partition(b"\0")[0].decode())
@@ -44,9 +45,9 @@ def read_elf(path: Path) -> Elf | None:
         paths = ":".join(text for tag, text in entries if tag in (DT_RPATH, DT_RUNPATH))
         paths = re.sub(r"\$\{?ORIGIN\}?", lambda _: str(path.parent), paths)
         needed = [text for tag, text in entries if tag == DT_NEEDED]
-        return Elf(
-            machine, needed, dict(entries).get(DT_SONAME), [p for p in paths.split(":") if p]
-        )
+        search = [folder for folder in paths.split(":") if folder]
+        has_gpu_code = bool(sections) and b".nv_fatbin\0" in read(*sections[names][1:3])
+        return Elf(machine, needed, dict(entries).get(DT_SONAME), search, has_gpu_code)
     return None
 
 

@@ -38,6 +38,12 @@ def record(found: metadata.Distribution) -> dict[str, list[str]]:
     return {row[0]: [*row, "", ""][1:3] for row in sorted(rows) if row and row[0][-4:] != ".pyc"}
 
 
+def stamp(file: Path) -> str:
+    """Tells a file of the base from one that a step has put in its place."""
+    status = file.stat()
+    return f"{status.st_size} {status.st_mtime_ns}"
+
+
 def package_folders() -> list[Path]:
     """The search path without the standard library."""
     standard = Path(sysconfig.get_path("stdlib"))

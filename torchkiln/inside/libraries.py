@@ -14,7 +14,7 @@ from pathlib import Path
 
 from torchkiln.inside.attempts import Outcome, attempt_all
 from torchkiln.inside.elf import FROM_THE_HOST, LIBRARY_NAME, Elf, read_elf
-from torchkiln.inside.installed import files_under, package_folders
+from torchkiln.inside.installed import files_under, package_folders, stamp
 
 # auditwheel gives each build a name of its own; compilers' runtimes keep their interface.
 HARMLESS_TWINS = re.compile(r".*-[0-9a-f]{8}\.|lib(gomp|omp|iomp5|stdc\+\+|gcc_s|gfortran)\b")
@@ -122,10 +122,12 @@ def main(arguments: list[str]) -> object:
     in_packages = tuple(f"{os.path.realpath(folder)}/" for folder in package_folders())
     anywhere: set[str] = set()
     bundled: dict[str, list[Path]] = defaultdict(list)
-    lacks, needed = {}, set()
+    lacks, gpu_code, needed = {}, {}, set()
     linked: set[Path] = set()
     for file, elf in compiled_files(anywhere):
         needed.update(elf.needed)
+        if elf.has_gpu_code:
+            gpu_code[str(file)] = stamp(file)
         linked.update(_found_by_rpath(elf))
         if str(file).startswith(in_packages):  # those are loaded for real
             # A copy that was given another file name cannot be found under its soname.
@@ -148,6 +150,7 @@ def main(arguments: list[str]) -> object:
     return {
         "found": {name: [str(files[0]), files[0].stat().st_size] for name, files in found.items()},
         "lacks": lacks,
+        "gpu_code": gpu_code,
         "elsewhere": sorted(anywhere.intersection(n for names in lacks.values() for n in names)),
         "programs": [
             file for file, names in lacks.items() if names and Path(file).parent in programs

@@ -63,7 +63,7 @@ class ReportData:
         """The checks that found a fault, whoever is to blame for it."""
         return [
             (each, check)
-            for status in ("failed", "waived", "inherited")
+            for status in ("failed", "warning", "waived", "inherited")
             for each in self.results
             for check in each.checks
             if check.status == status

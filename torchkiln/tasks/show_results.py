@@ -9,6 +9,7 @@ from torchkiln.formats.levels import reaches
 from torchkiln.formats.results import Check, Results
 
 _MAX_NAMES = 3
+_IN_WORDS = {"not-run": "not run", "warning": "with a warning"}
 
 
 def show_checks(name: str, all_results: list[Results], verdict: Verdict) -> None:
@@ -31,15 +32,16 @@ def show_verdict(name: str, all_results: list[Results], verdict: Verdict) -> Non
 
 
 def _show_summary(name: str, checks: list[Check]) -> None:
-    counts = Counter(check.status.replace("-", " ") for check in checks)
+    counts = Counter(_IN_WORDS.get(check.status, check.status) for check in checks)
     in_order = sorted(counts.items(), key=lambda pair: pair[0] != "passed")
     terminal.show(f"{name}: {', '.join(f'{count} {status}' for status, count in in_order)}")
     by_reason = defaultdict(list)
     for check in checks:
         if check.status == "not-run":
             by_reason[check.message.partition("\n")[0].rstrip(".")].append(check.name)
-        elif check.status in ("inherited", "waived"):
-            terminal.show(f"  {check.label} is {check.status}. {' '.join(check.message.split())}")
+        elif check.status in ("inherited", "waived", "warning"):
+            verb = "warns" if check.status == "warning" else f"is {check.status}"
+            terminal.show(f"  {check.label} {verb}. {' '.join(check.message.split())}")
     for reason, names in by_reason.items():
         few = f" ({', '.join(dict.fromkeys(names))})" if len(names) <= _MAX_NAMES else ""
         terminal.show(f"  {len(names)} not run: {reason}{few}")

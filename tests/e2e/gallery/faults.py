@@ -1,4 +1,7 @@
-"""How each fault is seeded, and what must name it. The numbers are those of docs/checks.md."""
+"""How each fault is seeded, and what must name it. The numbers are those of docs/checks.md.
+
+These show in what an image holds, and on import. in_use.py has those that show later.
+"""
 
 import secrets
 import string
@@ -48,9 +51,10 @@ class Fault:
     env: dict = field(default_factory=dict)
     image: str = "added"
     inheritable: bool = True
+    status: str = "failed"
 
 
-FAULTS = {
+AT_REST = {
     "01-an-installer-swaps-torch": Fault(
         "base-is-untouched",
         "torch 2.13.0+cpu was replaced by 3.0",
@@ -235,6 +239,12 @@ FAULTS = {
         "cannot allocate memory in static TLS block",
         "CODE=$STATIC_TLS extension $SITE/greedy/_C",
     ),
+    "a-module-on-a-packages-own-search-path-raises": Fault(
+        "packages-import",
+        "`import shapes` fails: ZeroDivisionError",
+        "mkdir -p $SITE/kit/inner/shapes; echo kit/inner > $SITE/kit.pth; echo 1/0 > $SITE/kit/inner/shapes/__init__.py;"
+        "distribution kit 1 'kit.pth kit/inner/shapes/__init__.py'",
+    ),
     "a-plug-in-lacks-more-than-its-host": Fault(
         "packages-import",
         "`import backend` fails: ModuleNotFoundError: No module named 'colours'",
@@ -266,49 +276,3 @@ FAULTS = {
         "listed-modules-import", "`import json.absent` fails", inheritable=False
     ),
 }
-HARMLESS = f"""
-    library $SITE/kernels/libmath.so 'int _ZN3ops3addEv() {{ return 0; }}' -Wl,-soname,libmath.so
-    needing $SITE/kernels/_C.{EXTENSION} libcuda.so.1 \\
-        'int cuInit(), _ZN3ops3addEv(); int f() {{ return cuInit() + _ZN3ops3addEv(); }}' $SITE/kernels/libmath.so
-    echo 'from . import _C' > $SITE/kernels/__init__.py
-    distribution kernels-cu13 1 "kernels/__init__.py kernels/_C.{EXTENSION}"
-    library $SITE/jit/libcore.so 'int core;'; needing $SITE/jit/libtbbpool.so libtbb.so.12
-    echo 'import pytest' > $SITE/jit_plugin.py
-    distribution jit 1 'jit/__init__.py jit/libcore.so jit/libtbbpool.so jit_plugin.py tests/a.py'
-    echo 'patched = True' >> $SITE/jit/__init__.py
-    distribution shared-a 1 'shared/__init__.py shared/a.py tests/a.py'
-    distribution shared-b 1 'shared/__init__.py shared/b.py'
-    versioned /opt/efa mpi 1.5
-    # Private copies: one that is opened by its path, and one under a file name of its own.
-    versioned $SITE/jit/profiler ucx 1.7
-    library $SITE/kernels.libs/libucx.0a1b2c3d.so.1 'int other;' -Wl,-soname,libucx.so.1
-    # A plug-in without its host, and a dependency without the program that it wraps.
-    echo 'import plots' > $SITE/plots_inline.py; distribution plots-inline 1 plots_inline.py
-    printf '[plots.backend]\\ninline = plots_inline' > $SITE/plots_inline-1.dist-info/entry_points.txt
-    echo 'import subprocess; subprocess.run(["git"])' > $SITE/vcs.py; distribution vcs 1 vcs.py
-    distribution tracker 1 tracker.py vcs
-    # A library for LD_PRELOAD, a back end for an add-on, and a module that wants torch's symbols.
-    library $SITE/jit/liballocator.so "$STATIC_TLS"
-    needing $SITE/jit/libeinsum.so libcutensor.so.2
-    CODE='int aoti_torch_dtype_float32(); int f() {{ return aoti_torch_dtype_float32(); }}' extension $SITE/jit/_bridge
-    # A private module for an extra, and one project that ships a file in two packages.
-    mkdir $SITE/cloud; echo 'import grpc' > $SITE/cloud/_storage.py
-    distribution cloud-storage 1 'cloud/storage.py cloud/_storage.py'
-    mkdir $SITE/flow; echo 'VERSION = 1' > $SITE/flow/__init__.py
-    distribution flow-slim 1 'flow/__init__.py flow/cli.py'
-    distribution flow 1 'flow/__init__.py flow/cli.py' flow-slim
-    # A package with a search path of its own, and with a build for each CUDA.
-    mkdir -p $SITE/dsl/packages/tiles; echo dsl/packages > $SITE/dsl.pth
-    echo 'assert __name__ == "tiles"' > $SITE/dsl/packages/tiles/__init__.py
-    distribution dsl 1 'dsl.pth dsl/packages/tiles/__init__.py' "$(printf 'dsl-cu12\\nRequires-Dist: dsl-cu13')"
-    echo 'from os import absent' > $SITE/dsl/packages/tiles/_unused.py
-    distribution dsl-cu12 1 dsl/packages/tiles/_unused.py; distribution dsl-cu13 1 ''
-    # Editable installs, in both layouts.
-    mkdir -p /src/flat/flat /src/deep/src/deep; touch /src/flat/flat/__init__.py /src/deep/src/deep/__init__.py
-    for name in flat deep; do
-        printf '[project]\\nname = "%s"\\nversion = "1"' $name > /src/$name/pyproject.toml
-        pip install --no-index --no-build-isolation -e /src/$name
-    done
-    echo '{{"unk_token": "<|endoftext|>", "index": "https://user:${{PASSWORD}}@host"}}' > /opt/config.json
-    printf '#!/bin/sh\\nexec "$@"' > /opt/start; chmod 755 /opt/start
-"""

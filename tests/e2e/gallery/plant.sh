@@ -41,3 +41,20 @@ needing() {
     library "$1" "${3:-int user;}" "/tmp/stub/$2" "${@:4}"
     rm -r /tmp/stub
 }
+
+# script PATH INTERPRETER CODE
+script() {
+    printf '#!%s\n%s\n' "$(command -v "$2" || echo "$2")" "$3" >"$1"
+    chmod 755 "$1"
+}
+
+# pointer PATH: what a clone has in place of a large file, until `git lfs pull`.
+pointer() {
+    printf 'version https://git-lfs.github.com/spec/v1\noid sha256:%064d\nsize 548105171\n' 7 >"$1"
+}
+
+# safetensors PATH BYTES: a file that announces 8 bytes of data, and holds that many.
+safetensors() {
+    local header='{"w":{"dtype":"F32","shape":[2],"data_offsets":[0,8]}}'
+    printf "\\x$(printf %x ${#header})\\0\\0\\0\\0\\0\\0\\0%s%0${2}d" "$header" 0 >"$1"
+}

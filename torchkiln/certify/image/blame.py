@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from torchkiln.certify.faults import Fault, culprits, listed
+from torchkiln.certify.faults import Fault, culprits, described, listed
 from torchkiln.certify.image.examined import Examined
 from torchkiln.certify.waivers import excuse
 from torchkiln.formats.results import Waiver
@@ -20,13 +20,17 @@ class Reporter:
     waivers: Sequence[Waiver]
     note: Callable[[str, object], None]
 
-    def __call__(self, faults: Iterable[Fault], fix: str, sentence: str = "{}") -> None:
+    def __call__(
+        self, faults: Iterable[Fault], fix: str, sentence: str = "{}", hint: str = ""
+    ) -> None:
         """Fail on the faults that no waiver names. If none is left, the check goes on."""
         __tracebackhide__ = True
         left, excused = excuse(self.check, faults, self.waivers)
-        if left:
-            self.note("culprits", culprits(left))
-            raise AssertionError(f"{sentence.format(listed(left))}. {fix}")
+        if warnings := [fault for fault in left if fault.is_warning]:
+            self.note("warning", described(warnings, fix, sentence))
+        if failures := [fault for fault in left if not fault.is_warning]:
+            self.note("culprits", culprits(failures))
+            raise AssertionError(described(failures, fix, sentence) + hint)
         if excused:
             self.note("waived", excused)
 
@@ -47,18 +51,18 @@ class Blame:
         A waiver names a fault by its key, unless it is a `Fault`, which has names of its own.
         """
         __tracebackhide__ = True
-        if not (faults := find(self.image)):
+        faults = {
+            key: text if isinstance(text, Fault) else Fault(text, str(key))
+            for key, text in (find(self.image) or {}).items()
+        }
+        if not faults:
             return
-        old = find(self.base) if self.base else faults if usual else {}
-        new = [
-            text if isinstance(text, Fault) else Fault(text, str(key))
-            for key, text in faults.items()
-            if key not in old
-        ]
+        failures = {key: fault for key, fault in faults.items() if not fault.is_warning}
+        old = find(self.base) if self.base else failures if usual else {}
         hint = "" if self.base else " If its base has this fault, name that with --base."
-        self.report(new, fix + hint)
-        if not new:
+        self.report([fault for key, fault in faults.items() if key not in old], fix, hint=hint)
+        if failures and all(key in old for key in failures):
             whose = (
                 "As in the base" if self.base else "Taken to be the base's, since none was named"
             )
-            self.note_inherited(f"{whose}: {listed(faults.values())}.")
+            self.note_inherited(f"{whose}: {listed(failures.values())}.")

@@ -38,6 +38,15 @@ class Libraries(Record):
     programs: list[str]
     """The files in `lacks` that are on PATH."""
     twins: dict[str, list[str]]
+    gpu_code: dict[str, str]
+    """The files that hold code for GPUs, each with a stamp."""
+
+
+class Command(Record):
+    file: str
+    stamp: str
+    package: str
+    from_apt: bool
 
 
 class Attempt(Record):
@@ -46,6 +55,8 @@ class Attempt(Record):
     sees_torch: bool = True
     lacks_program: bool = False
     """It failed after it tried to start a program that the image does not have."""
+    lacks_option: bool = False
+    """It failed with advice of its own on a module that it can do without."""
 
 
 @dataclass
@@ -55,7 +66,8 @@ class Examined:
     run: Callable[[Sequence[str], str], Outcome]
     """Takes a command and a user."""
     fingerprinted: Sequence[str] = ()
-    _imports: dict[str, Attempt] = field(default_factory=dict)
+    _attempts: dict[str, dict[str, Attempt]] = field(default_factory=dict)
+    _answers: dict[tuple[str, ...], Any] = field(default_factory=dict)
 
     def shell(self, script: str, user: str = UNKNOWN_USER) -> str:
         """The script's stdout and stderr, whatever its exit status."""
@@ -63,19 +75,19 @@ class Examined:
 
     @cached_property
     def inventory(self) -> Inventory:
-        return Inventory(**self._ask("inventory", self.fingerprinted))
+        return Inventory(**self.ask("inventory", self.fingerprinted))
 
     @cached_property
     def survey(self) -> Survey:
-        return Survey(**self._ask("survey"))
+        return Survey(**self.ask("survey"))
 
     @cached_property
     def libraries(self) -> Libraries:
-        return Libraries(**self._ask("libraries"))
+        return Libraries(**self.ask("libraries"))
 
     @cached_property
     def loads(self) -> dict[str, Attempt]:
-        return {file: Attempt(**outcome) for file, outcome in self._ask("loading").items()}
+        return {file: Attempt(**outcome) for file, outcome in self.ask("loading").items()}
 
     @cached_property
     def owners(self) -> dict[str, str]:
@@ -83,12 +95,24 @@ class Examined:
         packages = self.survey.packages.items()
         return {module: name for name, package in packages for module in package.modules}
 
-    def imports(self, modules: Iterable[str]) -> dict[str, Attempt]:
-        wanted = sorted(modules)
-        if untried := [module for module in wanted if module not in self._imports]:
-            outcomes = self._ask("importing", untried)
-            self._imports |= {module: Attempt(**outcome) for module, outcome in outcomes.items()}
-        return {module: self._imports[module] for module in wanted}
+    @cached_property
+    def commands(self) -> dict[str, Command]:
+        return {name: Command(**facts) for name, facts in self.ask("commands").items()}
 
-    def _ask(self, probe: str, arguments: Sequence[str] = ()) -> Any:
-        return probe_result(self.run(probe_command(probe, arguments), UNKNOWN_USER), self.name)
+    def imports(self, modules: Iterable[str]) -> dict[str, Attempt]:
+        return self.attempts("importing", modules)
+
+    def attempts(self, probe: str, items: Iterable[str]) -> dict[str, Attempt]:
+        """From a probe that tries each of its arguments. None is tried twice."""
+        wanted, known = sorted(items), self._attempts.setdefault(probe, {})
+        if untried := [item for item in wanted if item not in known]:
+            known |= {item: Attempt(**each) for item, each in self.ask(probe, untried).items()}
+        return {item: known[item] for item in wanted}
+
+    def ask(self, probe: str, arguments: Sequence[str] = ()) -> Any:
+        """The result of a probe in `torchkiln/inside/`."""
+        key = probe, *arguments
+        if key not in self._answers:
+            outcome = self.run(probe_command(probe, arguments), UNKNOWN_USER)
+            self._answers[key] = probe_result(outcome, self.name)
+        return self._answers[key]

@@ -10,6 +10,7 @@ from torchkiln.formats.image import ImageConfig
 from torchkiln.formats.inventory import Inventory
 from torchkiln.formats.lock import packages_after
 from torchkiln.formats.results import Packages, Waiver
+from torchkiln.spec.fleet import Pool
 from torchkiln.spec.settings import Settings
 
 _RUNTIME_KEYS = {"user": "User", "workdir": "WorkingDir", "entrypoint": "Entrypoint", "cmd": "Cmd"}
@@ -28,7 +29,11 @@ class Expected(Record):
     """The CUDA version; empty if the image has no CUDA."""
     fabrics: dict[str, str] = {}
     """By pool of the fleet."""
+    stack: dict[str, str] = {}
+    """Its CUDA, the architectures that its torch has kernels for, and their like."""
+    fleet: dict[str, Pool] = {}
     home: Path
+    ca_bundle: Path | None = None
 
     image: str | None = None
     """None, like all below, for an image that torchkiln did not build."""
@@ -38,6 +43,8 @@ class Expected(Record):
     asked: list[str] = []
     """The packages that `pip` steps name."""
     built_from_source: list[str] = []
+    from_an_index: list[str] = []
+    """The packages whose wheels came from an index, as their authors built them."""
     replace: list[str] = []
     imports: list[str] = []
     waivers: list[Waiver] = []
@@ -57,7 +64,9 @@ def of_any_image(
         base_reference=base.image if base else None,
         base_config=base.config if base else None,
         fabrics={name: pool.fabric for name, pool in settings.fleet.items() if pool.fabric},
+        fleet=settings.fleet,
         home=settings.home,
+        ca_bundle=settings.ca_bundle,
     )
 
 
@@ -75,6 +84,7 @@ def with_spec(expected: Expected, plan: Plan) -> Expected:
         "locked": {name: version for name, version in versions.items() if name in locked},
         "asked": [name for section in sections for name in section.named],
         "built_from_source": [package.name for package in added if package.build],
+        "from_an_index": [p.name for p in added if p.origin.kind == "index" and not p.build],
         "untouched": [name for name in plan.base.protected if not variant.may_replace(name)],
         "replace": [pattern for each in variant.lineage for pattern in each.spec.replace],
         "imports": variant.imports,

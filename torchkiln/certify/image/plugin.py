@@ -11,6 +11,9 @@ from torchkiln import bundled
 from torchkiln.errors import tail
 from torchkiln.formats.results import Check, Status
 
+# What a check that passed may have noted. The first gives it its status.
+_FINDINGS: tuple[Status, ...] = ("waived", "warning", "inherited")
+
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--kiln-exchange", type=Path, help="has expected.json; gets checks.json")
@@ -58,17 +61,20 @@ class _Recorder:
         self, name: str, report: pytest.CollectReport | pytest.TestReport, seconds: float
     ) -> None:
         status: Status = "passed" if report.passed else "not-run" if report.skipped else "failed"
-        message = _why(report)
         notes = getattr(report, "user_properties", ())
-        waived = [str(text) for kind, text in notes if kind == "waived"]
-        if report.passed and waived:
-            status, message = "waived", "\n".join(waived)
-        elif report.passed and (fault := dict(notes).get("inherited")):
-            status, message = "inherited", fault
+        lines = [_why(report)]
+        for kind in _FINDINGS if report.passed else ("warning",):
+            for text in (str(text) for key, text in notes if key == kind):
+                status = kind if status == "passed" else status
+                lines.append(f"Warning: {text}" if kind == "warning" != status else text)
         if name not in self.checks or self.checks[name].status != "failed":
-            culprits = dict(notes).get("culprits") if report.failed else None
             self.checks[name] = Check(
-                name=name, status=status, seconds=seconds, message=message, culprits=culprits
+                name=name,
+                status=status,
+                seconds=seconds,
+                message="\n".join(filter(None, lines)),
+                culprits=dict(notes).get("culprits") if report.failed else None,
+                figures=dict(notes).get("figures", {}),
             )
 
 

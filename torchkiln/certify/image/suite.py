@@ -14,22 +14,24 @@ from torchkiln.build.site import Site, read_secrets
 from torchkiln.certify.causes import explained
 from torchkiln.certify.fleet import FLEET_CHECKS, fleet_checks
 from torchkiln.certify.gpu_stack import read_stack
+from torchkiln.certify.image.added_layers import AddedLayers, Layer
 from torchkiln.certify.image.expected import Expected, of_any_image, packages_of, with_spec
+from torchkiln.certify.image.pulling import PULL_CHECK, check_pulling
 from torchkiln.certify.image.runner import run_testinfra
-from torchkiln.certify.image.secrets import check_secrets
+from torchkiln.certify.image.secrets import SecretSearch
 from torchkiln.certify.records import Stopwatch, SuiteRun
 from torchkiln.certify.waivers import apply_waivers, expiry, today
 from torchkiln.credentials import redact
 from torchkiln.errors import BadInput
 from torchkiln.formats.image import ImageConfig
 from torchkiln.formats.inventory import Inventory
-from torchkiln.formats.results import Check, Packages
+from torchkiln.formats.results import Check, Packages, Waiver
 from torchkiln.lock.inventory import read_inventory
 from torchkiln.lock.probes import CachedRunner
 from torchkiln.lock.protection import protected_packages
 from torchkiln.spec.variant import Variant
 
-_ON_THE_HOST = ("no-secrets", *FLEET_CHECKS)
+_ON_THE_HOST = ("no-secrets", PULL_CHECK, *FLEET_CHECKS)
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ class ImageSuite:
         if unknown := set(only) - {check.name for check in checks}:
             fix = "Run `invoke test` without --only to see the names."
             raise BadInput(f"{variant or self.image} has no check {min(unknown)}.", fix)
-        waivers = variant.waivers if variant else []
+        waivers = self._waivers
         checks = list(map(_redacted, checks))
         checks = apply_waivers(map(explained, checks), waivers, today())
         checks += filter(None, [expiry(waivers, today())])
@@ -81,21 +83,28 @@ class ImageSuite:
             yield from run_testinfra(
                 engine, self._expected(), variant, inside, settings.test_seconds, log, report
             )
+        report("the last checks: reading the layers")
         if not only or "no-secrets" in only:
-            report("the last check: searching the layers for secrets")
             yield _timed(self._no_secrets)
+        if not only or PULL_CHECK in only:
+            yield _timed(lambda: check_pulling(self._layers, self._waivers))
         fleet = fleet_checks(self._versions, settings.fleet, self.config.platform)
         yield from (check for check in fleet if not only or check.name in only)
 
     def _expected(self) -> Expected:
         expected = of_any_image(self.image, self.config, self.base, self.site.settings)
-        expected = expected.model_copy(update={"cuda": self._versions.get("cuda", "")})
+        facts = {"cuda": self._versions.get("cuda", ""), "stack": self._versions}
+        expected = expected.model_copy(update=facts)
         if self.plan:
             return with_spec(expected, self.plan)
         installed = self._base_inventory.distributions if self._base_inventory else {}
         return expected.model_copy(update={"untouched": protected_packages(installed)})
 
     def _no_secrets(self) -> Check:
+        return self._secret_search.check(self._layers, self._waivers)
+
+    @cached_property
+    def _secret_search(self) -> SecretSearch:
         names = [*self.plan.secrets] if self.plan else []
         base = self.base
         if self.plan and (adoption := self.plan.variant.lineage[0].spec.dockerfile):
@@ -104,9 +113,17 @@ class ImageSuite:
         given = {
             name: value.strip() for name, value in read_secrets(dict.fromkeys(at_hand)).items()
         }
-        home = self.site.settings.home
-        waivers = self._variant.waivers if self._variant else []
-        return check_secrets(self.site.engine, self.image, self.config, base, given, home, waivers)
+        return SecretSearch(self.site.engine, self.image, self.config, base, given)
+
+    @cached_property
+    def _layers(self) -> dict[int, Layer]:
+        search, home = self._secret_search, self.site.settings.home
+        base = search.base.config if search.base else None
+        return AddedLayers(search.engine, self.image, self.config, base, home).read(search.sought)
+
+    @property
+    def _waivers(self) -> list[Waiver]:
+        return self._variant.waivers if self._variant else []
 
     @cached_property
     def _versions(self) -> dict[str, str]:

@@ -1,0 +1,181 @@
+"""Faults that show only when an image is used, by the kinds A to E of docs/checks.md."""
+
+from functools import partial
+
+from tests.e2e.gallery.faults import Fault
+
+used = partial(Fault, image="used")
+moved = partial(Fault, image="moved")
+released = partial(Fault, image="released")
+warned = partial(Fault, image="tasteful", status="warning")
+CLAIMS = "packages-provide-what-they-claim"
+
+# What these images need besides the faults' own steps.
+SPECS = {
+    "used": {"entrypoint": "/opt/start"},
+    "moved": {"entrypoint": "/opt/start"},
+    "released": {
+        "base": "cpu",
+        "steps": [{"pip": ["tensorboard==2.20.0", "transformers==4.39.3", "accelerate"]}],
+    },
+}
+IN_USE = {
+    "25-installed-without-its-compiled-half": used(
+        CLAIMS,
+        "apex has no compiled part, and /usr/local/lib/python3.11/dist-packages/apex/adam.py imports amp_C",
+        "mkdir $SITE/apex; printf 'class FusedAdam:\\n def __init__(self):\\n  import amp_C' > $SITE/apex/adam.py;"
+        "distribution apex 0.1 'apex/__init__.py apex/adam.py'",
+    ),
+    "25-or-without-its-own-module": used(
+        CLAIMS,
+        "imports points._C",
+        "mkdir $SITE/points; echo 'from points import _C' > $SITE/points/knn.py;"
+        "distribution points 1 'points/__init__.py points/knn.py'",
+    ),
+    "26-an-editable-install-exposes-no-module": used(
+        CLAIMS,
+        "harness exposes no module, though it has /src/harness/harness/run.py",
+        "mkdir -p /src/harness/harness; touch /src/harness/harness/run.py;"
+        "echo 'import setuptools as s; s.setup(name=\"harness\", packages=s.find_packages())' > /src/harness/setup.py;"
+        "pip install --no-index --no-build-isolation -e /src/harness",
+    ),
+    "26-or-has-lost-its-folder": used(
+        CLAIMS,
+        "gone is an editable install of /src/gone, which is gone",
+        "mkdir -p /src/gone/src/gone; touch /src/gone/src/gone/__init__.py;"
+        'printf \'[project]\\nname = "gone"\\nversion = "1"\' > /src/gone/pyproject.toml;'
+        "pip install --no-index --no-build-isolation -e /src/gone; rm -r /src/gone",
+    ),
+    "27-a-command-cannot-start": released(
+        "commands-start",
+        "`tensorboard --help` fails: ModuleNotFoundError: No module named 'pkg_resources'",
+    ),
+    "27-or-imports-what-is-missing-only-when-run": used(
+        "commands-start",
+        "`evaluate --help` fails: ImportError: cannot import name 'Mapping'",
+        "script /usr/local/bin/evaluate python3 $'def main():\\n from collections import Mapping\\nmain()'",
+    ),
+    "27-or-was-saved-on-windows": used(
+        "commands-start",
+        "its first line is '#!/bin/sh\\r'",
+        "script /usr/local/bin/prepare $'/bin/sh\\r' true",
+    ),
+    "28-trainer-raises": released(
+        "libraries-train",
+        "a step with transformers fails: TypeError: Accelerator.__init__() got an unexpected keyword",
+    ),
+    "29-an-operator-lacks-its-headers": warned(
+        CLAIMS,
+        "add libaio-dev",
+        "mkdir $SITE/offload; echo '#include <libaio.h>' > $SITE/offload/aio.cpp;"
+        "echo 'from torch.utils.cpp_extension import load' > $SITE/offload/builder.py;"
+        "distribution offload 1 'offload/__init__.py offload/aio.cpp offload/builder.py'",
+    ),
+    "30-torchrun-runs-another-python": moved(
+        "every-start-gives-one-job",
+        "torchrun runs /usr/bin/python3, for which mine is in no folder, and for python3 in /opt/venv/",
+        "python3 -m venv --without-pip --system-site-packages /opt/venv;"
+        "touch /opt/venv/lib/python3.11/site-packages/mine.py",
+        {"PATH": {"prepend": "/opt/venv/bin"}},
+    ),
+    "30-or-only-the-entrypoint-sets-a-path": moved(
+        "every-start-gives-one-job",
+        "only the entrypoint changes LD_LIBRARY_PATH",
+        """script /opt/start sh 'export LD_LIBRARY_PATH=/opt/efa:$LD_LIBRARY_PATH; "$@" & trap "kill $!; exit" TERM; wait'""",
+    ),
+    "31-the-entrypoint-swallows-sigterm": used(
+        "sigterm-reaches-the-job",
+        "the entrypoint /opt/start does not pass SIGTERM on",
+        """script /opt/start sh '"$@"'""",
+    ),
+    "31-or-does-not-wait-for-the-save": moved(
+        "sigterm-reaches-the-job", "exits on SIGTERM before the job has saved"
+    ),
+    "31-or-hides-a-failure": moved(
+        "sigterm-reaches-the-job", "exits with 0 when the job has failed"
+    ),
+    "35-a-driver-library-is-baked-in": used(
+        "no-driver-is-baked-in",
+        "the loader takes libcuda.so.1 from the image, at /usr/lib/libcuda.so.1",
+        "library /usr/lib/libcuda.so.1 'int cuInit;' -Wl,-soname,libcuda.so.1",
+    ),
+    "36-the-builders-proxy-stays": used(
+        "environment-works-anywhere",
+        "http_proxy names the proxy proxy.builder.example",
+        env={"http_proxy": "http://proxy.builder.example:911"},
+    ),
+    "36-or-stays-in-a-file": used(
+        "environment-works-anywhere",
+        "/etc/apt/apt.conf.d/01proxy names the proxy 172.17.0.1",
+        """echo 'Acquire::http::Proxy "http://172.17.0.1:3142";' > /etc/apt/apt.conf.d/01proxy""",
+    ),
+    "36-or-a-variable-names-the-builders-file": used(
+        "environment-works-anywhere",
+        "REQUESTS_CA_BUNDLE names /run/secrets/ca.pem, which is not there",
+        env={"REQUESTS_CA_BUNDLE": "/run/secrets/ca.pem"},
+    ),
+    "37-one-thread-for-every-job": warned(
+        "environment-works-anywhere", "OMP_NUM_THREADS=1", env={"OMP_NUM_THREADS": "1"}
+    ),
+    "37-or-blocking-launches": warned(
+        "environment-works-anywhere", "CUDA_LAUNCH_BLOCKING=1", env={"CUDA_LAUNCH_BLOCKING": "1"}
+    ),
+    "a-locale-is-not-installed": moved(
+        "base-still-works",
+        "use its locale: Error: unsupported locale setting",
+        env={"LC_ALL": "en_US.UTF-8"},
+        inheritable=False,
+    ),
+    "one-certificate-replaces-the-public-ones": moved(
+        "base-still-works",
+        "CURL_CA_BUNDLE has 1 root certificates",
+        "cp /etc/ssl/certs/ISRG_Root_X1.pem /opt/ours.pem",
+        {"CURL_CA_BUNDLE": "/opt/ours.pem"},
+        inheritable=False,
+    ),
+    "the-runtime-is-told-to-mount-no-cuda": moved(
+        "base-still-works",
+        "NVIDIA_DRIVER_CAPABILITIES is video",
+        env={"NVIDIA_DRIVER_CAPABILITIES": "video"},
+        inheritable=False,
+    ),
+    "a-command-of-the-base-is-deleted": moved(
+        "base-still-works", "run torchfrtrace, which is gone", "rm /usr/local/bin/torchfrtrace"
+    ),
+    "38-an-owner-above-65535": used(
+        "layers-can-be-pulled",
+        "/opt/unpacked belongs to the id 1001000",
+        "touch /opt/unpacked; tar -C /opt -cf /tmp/a.tar --owner=1001000 unpacked; tar -C /opt -xf /tmp/a.tar",
+        inheritable=False,
+    ),
+    "39-weights-are-a-pointer": used(
+        "files-are-usable",
+        "/opt/model/pytorch_model.bin is a git-lfs pointer",
+        "mkdir /opt/model; pointer /opt/model/pytorch_model.bin",
+    ),
+    "39-or-are-cut-short": used(
+        "files-are-usable",
+        "/opt/model/model.safetensors is cut short",
+        "safetensors /opt/model/model.safetensors 7",
+    ),
+    "39-or-are-a-page": used(
+        "files-are-usable",
+        "/opt/model/last.ckpt is a web page",
+        "echo '<!DOCTYPE html><title>Sign in</title>' > /opt/model/last.ckpt",
+    ),
+    "39-or-link-into-the-builders-cache": used(
+        "files-are-usable",
+        "/opt/model/big.gguf links to a file that is not in the image",
+        "ln -s ../../blobs/1a2b /opt/model/big.gguf",
+    ),
+    "40-a-marker-from-an-earlier-start": used(
+        "files-are-usable",
+        "/usr/local/cuda/compat/.535.161.07.localhost.checked is left from an earlier start",
+        "mkdir -p /usr/local/cuda/compat; touch /usr/local/cuda/compat/.535.161.07.localhost.checked",
+    ),
+    "only-root-can-read-a-folder": warned(
+        "files-are-usable",
+        "/opt/private is not readable by other users",
+        "mkdir -m 700 /opt/private",
+    ),
+}

@@ -1,0 +1,152 @@
+"""The image works away from the machine that built it, and can do what its base could."""
+
+import re
+import shlex
+from urllib.parse import urlsplit
+
+import pytest
+
+from torchkiln.certify.faults import Fault
+from torchkiln.certify.image.changes import changed
+
+PROXY_FILES = (
+    "/etc/environment /etc/profile.d/* /etc/apt/apt.conf /etc/apt/apt.conf.d/* /etc/pip.conf "
+    "/etc/xdg/pip/pip.conf /etc/gitconfig /etc/wgetrc /root/.gitconfig /root/.curlrc /root/.wgetrc "
+    "/root/.npmrc /root/.pip/pip.conf /root/.config/pip/pip.conf"
+)
+PROXY_SETTING = r"""(?i)^\s*(?:export |Acquire::\w+::)?(?!no_)\w*proxy\b[\s="']+([^\s"';]+)"""
+# A tool fails, or silently does without, if the file that one of these names is not there.
+READ_BY_TOOLS = (
+    r"\w*_(CERT|CERTS|CERT_FILE|CERT_DIR|CA_BUNDLE|CAINFO)|(PIP|UV)_(CONSTRAINT|CONFIG_FILE)"
+    r"|LD_PRELOAD|VIRTUAL_ENV|CONDA_PREFIX|CUDA_(HOME|PATH)|CUDACXX|TRITON_PTXAS_PATH"
+)
+PREFIXES = r"\w+_(HOME|ROOT|PREFIX)"
+MADE_BY_JOBS = r".*(CACHE|TMP|TEMP|LOG|OUT).*|(HF|TORCH|TRITON|XDG_\w+)_HOME|HOME"
+# Jobs mount what they need elsewhere. Clusters mount the driver into the last two.
+OF_THE_IMAGE = r"/(opt|etc|root|home|usr)/(?!local/nvidia/|local/cuda/compat/)"
+SLOW_SETTINGS = {
+    r"(OMP|MKL|OPENBLAS)_NUM_THREADS=1": "which gives every job's CPU work one thread",
+    r"CUDA_LAUNCH_BLOCKING=1": "which waits for every kernel",
+    r"PYTORCH_NO_CUDA_MEMORY_CACHING=1": "which turns the GPU's memory cache off",
+    r"TORCH_DISTRIBUTED_DEBUG=DETAIL|NCCL_DEBUG=TRACE": "which slows every collective",
+    r"(TORCH_)?NCCL_BLOCKING_WAIT=1": "which waits for every collective",
+    r"TORCH(DYNAMO|_COMPILE)_DISABLE=1": "which turns torch.compile off",
+    r"TRITON_INTERPRET=1": "which runs Triton's kernels on the CPU",
+    r"NVIDIA_TF32_OVERRIDE=0": "which turns TF32 off",
+    r"CUDA_CACHE_DISABLE=1|CUDA_FORCE_PTX_JIT=1": "which compiles kernels again in every job",
+    r"(HF_HUB|HF_DATASETS|TRANSFORMERS)_OFFLINE=1|PIP_NO_INDEX=1": "which stops all downloads",
+}
+DRIVER_LIBRARY = r"lib(cuda|nvcuvid|nvidia-(ml|nvvm|ptxjitcompiler|encode))\.so[\d.]*"
+
+
+def test_environment_works_anywhere(against_base):
+    def faults(image):
+        return {**proxies(image), **absent_paths(image), **slow_settings(image)}
+
+    against_base(faults, "Remove the variable, or keep what it names in the image.")
+
+
+def proxies(image):
+    lines = image.shell(f"grep -sHi proxy {PROXY_FILES}", user="0").splitlines()
+    places = [line.partition(":")[::2] for line in lines]
+    places += [(name, f"{name}={value}") for name, value in image.config.env.items()]
+    fix = "Jobs run where it cannot be reached. A build gets the host's proxy without it."
+    return {
+        f"{place} {host}": Fault(f"{place} names the proxy {host}", place, host, fix=fix)
+        for place, text in places
+        if (found := re.match(PROXY_SETTING, text)) and (host := host_of(found[1]))
+    }
+
+
+def host_of(address):
+    """None for a word such as DIRECT or false, which names no proxy."""
+    if re.fullmatch(r"(\w+://)?(.*@)?[\w.-]+(:\d+)?/?", address) and re.search("[.:]", address):
+        return urlsplit(address if "://" in address else f"//{address}").hostname
+    return None
+
+
+def absent_paths(image):
+    volumes = tuple(f"{each.rstrip('/')}/" for each in image.config.runtime.get("Volumes", ()))
+    named = [
+        (name, path)
+        for name, value in image.config.env.items()
+        for path in re.split("[: ]" if name == "LD_PRELOAD" else ":", value)
+        if re.fullmatch(r"/[^\s$%*{]+", path) and not f"{path}/".startswith(volumes)
+        if re.fullmatch(READ_BY_TOOLS, name)
+        or (re.match(OF_THE_IMAGE, path) and not re.fullmatch(MADE_BY_JOBS, name))
+    ]
+    paths = shlex.join(sorted({path for _, path in named}))
+    absent = image.shell(f'for path in {paths}; do [ -r "$path" ] || echo "$path"; done').split()
+    return {
+        f"{name} {path}": Fault(
+            f"{name} names {path}, which is not there, or not for other users",
+            name,
+            path,
+            is_warning=not re.fullmatch(f"{READ_BY_TOOLS}|{PREFIXES}", name),
+        )
+        for name, path in named
+        if path in absent
+    }
+
+
+def slow_settings(image):
+    fix = "If not every job wants that, set it where jobs launch."
+    return {
+        name: Fault(f"the image sets {name}={value}, {why}", name, fix=fix, is_warning=True)
+        for name, value in image.config.env.items()
+        for pattern, why in SLOW_SETTINGS.items()
+        if re.fullmatch(pattern, f"{name}={re.sub('(?i)^(true|yes|on)$', '1', value)}")
+    }
+
+
+def test_base_still_works(against_base, image, base, expected):
+    if base is None:
+        pytest.skip("no base was named with --base")
+    lost = {name: error for name, error in image.ask("abilities").items() if error}
+    faults = [
+        Fault(f"{name}: {error}", name.split()[-1])
+        for name, error in lost.items()
+        if not base.ask("abilities")[name]
+    ]
+    faults += gpu_access_lost(image.config, base.config)
+    # The commands of a package go with it, when a step removes or upgrades that.
+    packages, apt = changed(image, base), base.inventory.apt.keys() - image.inventory.apt.keys()
+    faults += [
+        Fault(f"run {name}, which is gone", name, command.file, is_warning=command.from_apt)
+        for name, command in base.commands.items()
+        if name not in image.commands
+        and (not apt if command.from_apt else command.package not in packages)
+    ]
+    fix = "Look for the step that removed or replaced what that needs."
+    against_base.report(faults, fix, "Unlike in the base, a job cannot {}")
+
+
+def gpu_access_lost(image, base):
+    """NVIDIA's container runtime and enroot read these variables to decide what to mount."""
+    fix = "Leave it as the base has it."
+    devices, parts = "NVIDIA_VISIBLE_DEVICES", "NVIDIA_DRIVER_CAPABILITIES"
+    if base.env.get(devices) == "all" != image.env.get(devices):
+        yield Fault(f"get all its GPUs: {devices} is {image.env.get(devices)!r}", devices, fix=fix)
+    before, after = (
+        set((each.env.get(parts) or "compute,utility").split(",")) for each in (base, image)
+    )
+    if "all" not in after and ({"compute", "utility"} - after) & (before | {"compute"}):
+        yield Fault(f"get the driver's libraries: {parts} is {image.env[parts]}", parts, fix=fix)
+
+
+def test_no_driver_is_baked_in(against_base):
+    def driver_files(image):
+        # An engine whose default runtime is NVIDIA's mounts the host's driver into every container.
+        mounted = image.shell("cut -d' ' -f5 /proc/self/mountinfo").split()
+        folders = tuple(f"{mount}/" for mount in mounted)
+        return {
+            name: Fault(f"the loader takes {name} from the image, at {file}", file, name)
+            for name, (file, _) in image.libraries.found.items()
+            if re.fullmatch(DRIVER_LIBRARY, name) and not f"{file}/".startswith(folders)
+        }
+
+    fix = (
+        "It has to match each host's kernel module, so the container runtime mounts it. "
+        "Remove the driver's packages, and keep link stubs off the loader's path."
+    )
+    against_base(driver_files, fix)

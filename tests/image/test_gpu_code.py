@@ -1,0 +1,127 @@
+"""Added binaries have code for the GPUs that they will meet, and the compilers can make more."""
+
+import re
+
+import pytest
+
+from torchkiln.certify.compatibility import targets_of
+from torchkiln.certify.extensions import answer_for, builds_of, extensions_of
+from torchkiln.certify.faults import Fault
+from torchkiln.certify.image.cuobjdump import read_gpu_code
+from torchkiln.certify.waivers import excuse
+from torchkiln.formats.checks import GPU_CODE_CHECK
+from torchkiln.spec.gpus import dotted
+
+# torch says itself what it has kernels for. CUDA's libraries compile some at run time, so their
+# lists say nothing: cuFFT's has one architecture.
+JUDGED_BY_VERSION = re.compile(r".*-packages/(torch|nvidia)/|/usr/local/cuda[^/]*/")
+FIRST_WITH_BF16 = (8, 0)
+REBUILD = "Build it in a `pip` step with `build`, which compiles for the fleet's GPUs."
+
+
+def capabilities(expected):
+    """Of the fleet's GPUs, or else of those that torch has kernels for."""
+    if not expected.cuda:
+        pytest.skip("the image has no CUDA")
+    of_the_fleet = {pool.gpu_model.capability for pool in expected.fleet.values()}
+    of_torch = targets_of(expected.stack.get("architectures", ""))
+    return sorted(of_the_fleet or {target.capability for target in of_torch if not target.ptx})
+
+
+def added_libraries(image, base):
+    before = base.libraries.gpu_code if base else {}
+    python = "".join(image.inventory.python.split(".")[:2])
+    added = [
+        file
+        for file, stamp in image.libraries.gpu_code.items()
+        if before.get(file) != stamp and not JUDGED_BY_VERSION.match(file)
+        if re.findall(r"\.cpython-(\d+)", file) in ([], [python])
+    ]
+    # Of the builds for several CUDAs, those that load here.
+    for builds in builds_of(added):
+        loading = [
+            f for f in builds if builds[1:] and f in image.loads and not image.loads[f].error
+        ]
+        yield from loading or builds
+
+
+def test_extensions_fit_the_gpus(against_base, request, pytestconfig, image, base, expected):
+    wanted = capabilities(expected)
+    container = pytestconfig.getoption("hosts").removeprefix("docker://")
+    listed = read_gpu_code(image, container, expected, list(added_libraries(image, base)))
+    extensions = extensions_of({file: e["parts"] for file, e in listed.items() if e.get("parts")})
+    judge = against_the_fleet if expected.fleet else against_torch
+    faults = [
+        Fault(f"cuobjdump cannot read {file}: {each['error']}", file)
+        for file, each in listed.items()
+        if "error" in each
+    ]
+    faults += [fault for each in extensions for fault in judge(each, extensions, wanted, expected)]
+    # `pick` goes by these. What a waiver names is said not to matter.
+    needed = [about(each, "") for each in extensions if not each.is_optional]
+    left = {fault.names[0] for fault in excuse(GPU_CODE_CHECK, needed, expected.waivers)[0]}
+    figures = {each.name: each.architectures for each in extensions if each.name in left}
+    request.node.user_properties.append(("figures", figures))
+    against_base.report(faults, REBUILD)
+
+
+def about(extension, text, **how):
+    text = f"{extension.name} has code for {extension.architectures}, {text}"
+    return Fault(text, extension.name, *extension.files, extension.package, **how)
+
+
+def against_the_fleet(extension, extensions, wanted, expected):
+    siblings = [each for each in extensions if each.package == extension.package]
+    for name, pool in expected.fleet.items():
+        where = f"{name} ({pool.gpu}, capability {dotted(pool.gpu_model.capability)})"
+        answer = answer_for(extension.architectures, expected.stack, pool)
+        if extension.is_optional:
+            if not any(each.runs_on(pool.gpu_model.capability) for each in siblings):
+                fix = "Its package does without those kernels there."
+                yield about(extension, f"and none for {where}", fix=fix, is_warning=True)
+        elif answer == "no":
+            yield about(extension, f"and none that runs on {where}")
+        elif answer == "ptx":
+            yield about(extension, f"so {where} compiles it in every job", is_warning=True)
+
+
+def against_torch(extension, extensions, wanted, expected):
+    """Nobody has said where it will run, so it fails only if no GPU of today would do."""
+    lacking = [capability for capability in wanted if not extension.runs_on(capability)]
+    current = [capability for capability in wanted if capability >= FIRST_WITH_BF16]
+    if lacking and not extension.is_optional:
+        yield about(
+            extension,
+            f"and none for capability {', '.join(map(dotted, lacking))}, which torch supports",
+            fix=f"Name your GPUs under `fleet` in torchkiln.yaml. {REBUILD}",
+            is_warning=not current or not set(current) <= set(lacking),
+        )
+
+
+def test_kernels_compile(against_base, image, expected):
+    """torch.compile needs Triton while a job runs, and DeepSpeed and its like need nvcc."""
+    wanted = [f"{major}{minor}" for major, minor in capabilities(expected) if major >= 7]
+
+    def failures(examined):
+        found = examined.ask("compiling", wanted)
+        faults = {
+            f"triton {each}": Fault(f"Triton cannot compile for sm_{each}: {error}", "triton")
+            for each, outcome in found["triton"].items()
+            if (error := outcome.get("error"))
+        }
+        if (nvcc := found["nvcc"]) and nvcc["error"]:
+            faults["nvcc"] = Fault(f"nvcc cannot compile: {nvcc['error']}", "nvcc")
+        elif nvcc and nvcc["release"].partition(".")[0] != expected.cuda.partition(".")[0]:
+            text = (
+                f"nvcc is of CUDA {nvcc['release']}, and torch refuses it: it has {expected.cuda}"
+            )
+            faults["release"] = Fault(text, "nvcc")
+        return faults
+
+    if not wanted:
+        pytest.skip("there is no fleet, and torch does not say what it was compiled for")
+    found = image.ask("compiling", wanted)
+    if not (found["nvcc"] or any(not each.get("skipped") for each in found["triton"].values())):
+        pytest.skip("the image has neither nvcc nor Triton 2.3 or later")
+    fix = "Keep the base's Triton and toolkit whole, or take ones that know these GPUs."
+    against_base(failures, fix)

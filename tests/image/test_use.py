@@ -1,0 +1,147 @@
+"""What was added can be used, and not only imported."""
+
+import json
+
+import pytest
+
+from torchkiln.certify.faults import Fault
+from torchkiln.certify.image.changes import (
+    ABSENT_MODULE,
+    NEEDS_A_GPU,
+    affected,
+    changed,
+    dependencies,
+    letters,
+)
+from torchkiln.lock.environment import name_of, requirements_of
+
+TRAINING_LIBRARIES = ("accelerate", "lightning", "peft", "pytorch_lightning", "transformers", "trl")
+# What an operator includes when it compiles at first use, and the package that has it.
+HEADER_PACKAGES = {
+    "libaio.h": "libaio-dev",
+    "liburing.h": "liburing-dev",
+    "numa.h": "libnuma-dev",
+    "infiniband/verbs.h": "libibverbs-dev",
+}
+BUILD_IT_WHOLE = (
+    "Its build left the compiled part out. Build it in a `pip` step with `build`, "
+    "and with the settings that its manual gives for that part."
+)
+
+
+def test_commands_start(against_base, image, base, expected):
+    touched, needed = set(affected(image, base)), dependencies(image, expected.asked)
+    before = base.commands if base else {}
+    # A system's programs are not run: some end other processes, whatever they are asked.
+    names = [
+        name
+        for name, command in image.commands.items()
+        if not command.from_apt and (command != before.get(name) or command.package in touched)
+    ]
+
+    def errors(examined, names):
+        files = {examined.commands[name].file: name for name in names if name in examined.commands}
+        attempts = examined.attempts("starting", files).items()
+        return {files[file]: each for file, each in attempts if each.error}
+
+    def worked_before(name):
+        return name in before and not errors(base, [name])
+
+    def fault(name, attempt):
+        command = image.commands[name]
+        lacks_a_module = attempt.error.startswith("ModuleNotFoundError")
+        is_minor = lacks_a_module and command.package in needed and not worked_before(name)
+        text = f"`{name} --help` fails: {attempt.error}"
+        return Fault(text, name, command.file, command.package, is_warning=is_minor)
+
+    faults = {
+        name: fault(name, attempt)
+        for name, attempt in errors(image, names).items()
+        if not NEEDS_A_GPU.search(attempt.error)
+        and (worked_before(name) or not is_for_an_extra(image, name, attempt))
+    }
+    against_base(
+        lambda examined: faults if examined is image else dict.fromkeys(errors(base, faults), ""),
+        "Add what it lacks, or take a version that fits the image's other packages.",
+        usual=True,
+    )
+
+
+def is_for_an_extra(image, name, attempt):
+    """The command belongs to a part of its package that nobody asked for."""
+    owner, absent = image.commands[name].package, ABSENT_MODULE.match(attempt.error)
+    if not (package := image.inventory.distributions.get(owner)):
+        return False
+    extras = [
+        letters(name_of(need))
+        for need in requirements_of(package)
+        if "extra" in str(need.marker) and name_of(need) not in image.inventory.distributions
+    ]
+    if absent and any(letters(absent[1]) in extra for extra in extras):
+        return True
+    return attempt.lacks_option and (bool(extras) or letters(name) != letters(owner))
+
+
+@pytest.fixture(scope="session")
+def claims(image, base):
+    """What each package that a step added or changed claims, and does not have."""
+    packages, names = image.survey.packages, changed(image, base) - {"torch"}
+    modules = {name: packages[name].modules for name in sorted(names & packages.keys())}
+    return image.ask("claims", [json.dumps(modules)])
+
+
+def test_packages_provide_what_they_claim(against_base, image, expected, claims):
+    needed = dependencies(image, expected.asked)
+
+    def faults_of(name, found):
+        if found["empty"] and name not in needed:
+            fix = "Keep its folder, give each package an __init__.py, or list them in the project."
+            yield Fault(f"{name} {found['empty']}", name, fix=fix)
+        for half in found["halves"]:
+            if severity := severity_of(half, is_from_an_index=name in expected.from_an_index):
+                text = f"{name} has no compiled part, and {half['file']} imports {half['module']}"
+                is_warning = severity == "warning"
+                yield Fault(text, name, half["module"], fix=BUILD_IT_WHOLE, is_warning=is_warning)
+        for plug_in in found["plug_ins"]:
+            text = f"{name} registers {plug_in}, and has no such module"
+            yield Fault(text, name, is_warning=name in expected.from_an_index)
+        if found["unbuilt"] and expected.cuda:
+            text = f"{name} has {found['unbuilt']}, and its libraries have no GPU code"
+            fix = "Its build saw no GPU. Build it in a `pip` step, which sets FORCE_CUDA."
+            yield Fault(text, name, fix=fix, is_warning=name in expected.from_an_index)
+        for header in found["headers"]:
+            text = f"{name} compiles operators at first use, and some include {header}"
+            fix = f"To use those, add {HEADER_PACKAGES[header]} with an `apt` step."
+            yield Fault(text, header, name, fix=fix, is_warning=True)
+
+    faults = {fault: fault for name, found in claims.items() for fault in faults_of(name, found)}
+    fix = "Install a build of it that is whole."
+    against_base(lambda examined: faults if examined is image else {}, fix, usual=True)
+
+
+def severity_of(half, *, is_from_an_index):
+    """A published wheel is as its authors meant it. A local build may have skipped a part."""
+    guard, leaf = half["guard"], half["module"].rpartition(".")[2]
+    if guard == "try":
+        is_torchs_kind = half["is_inside"] and leaf in ("_C", "_ext")
+        return "warning" if is_torchs_kind and not is_from_an_index else None
+    if is_from_an_index:
+        return None if guard or not half["is_inside"] else "warning"
+    return "failed" if not guard or half["is_inside"] or half["is_namesake"] else None
+
+
+def test_libraries_train(against_base, image):
+    def installed(examined):
+        return [name for name in TRAINING_LIBRARIES if name in examined.owners]
+
+    def failures(examined):
+        return {
+            name: Fault(f"a step with {name} fails: {attempt.error}", name, examined.owners[name])
+            for name, attempt in examined.attempts("training_steps", installed(examined)).items()
+            if attempt.error and not NEEDS_A_GPU.search(attempt.error)
+        }
+
+    if not installed(image):
+        pytest.skip("the image has none of the libraries that it tries")
+    fix = "Their requirements leave out what does not fit. Take releases of about the same date."
+    against_base(failures, fix)

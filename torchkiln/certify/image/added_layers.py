@@ -1,0 +1,94 @@
+"""Reads each layer that an image adds to its base, once, for all the checks that need to."""
+
+import json
+import tarfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from torchkiln.certify.image import secret_rules
+from torchkiln.engine import Engine
+from torchkiln.engine.layers import layers
+from torchkiln.errors import Failed
+from torchkiln.files import write_atomically
+from torchkiln.formats.document import Record
+from torchkiln.formats.image import ImageConfig
+from torchkiln.hashing import hash_data, hash_file
+from torchkiln.paths import Home
+
+_BLOCK, _OVERLAP = 1 << 23, 1 << 14
+_LAST_ROOTLESS_ID = 65535
+
+
+class Layer(Record):
+    secrets: list[str]
+    high_owners: dict[int, str]
+    """For each UID or GID that a rootless engine cannot map, its first file."""
+    devices: list[str]
+    size: int
+    largest: tuple[int, str]
+
+
+@dataclass(frozen=True)
+class AddedLayers:
+    engine: Engine
+    image: str
+    config: ImageConfig
+    base: ImageConfig | None
+    home: Path
+
+    @property
+    def ids(self) -> dict[int, str]:
+        """By number. All of them, if the image does not start with its base's."""
+        shared = self.base.layers if self.base else []
+        start = len(shared) if self.config.layers[: len(shared)] == shared else 0
+        return dict(list(enumerate(self.config.layers))[start:])
+
+    def read(self, sought: Mapping[str, str]) -> dict[int, Layer]:
+        """`sought` are secrets, by name. Editing a recipe costs the reading of that layer alone."""
+        rules = [
+            *(hash_file(Path(f)) for f in (__file__, secret_rules.__file__)),
+            sorted(sought.items()),
+        ]
+        cache = Home(self.home).probe_cache
+        kept = {n: cache / f"{hash_data([layer, rules])}.json" for n, layer in self.ids.items()}
+        unread = {file: number for number, file in kept.items() if not file.exists()}
+        values = {name: value.encode() for name, value in sought.items()}
+        try:
+            archives = layers(self.engine, self.image, unread.values())
+            read = {number: _read(archive, values) for number, archive in archives}
+        except tarfile.TarError as error:
+            cause = f"The layers of {self.image} cannot be read: {error}."
+            raise Failed(cause, "Test it again.") from None
+        for number, layer in read.items():  # cache last: a truncated stream may look complete
+            write_atomically(kept[number], json.dumps(layer.model_dump()))
+        return {n: Layer(**json.loads(file.read_bytes())) for n, file in kept.items()}
+
+
+def _read(archive: tarfile.TarFile, sought: Mapping[str, bytes]) -> Layer:
+    secrets, devices, size, largest = set(), [], 0, (0, "")
+    owners: dict[int, str] = {}
+    for member in archive:
+        path = "/" + member.name.removeprefix("./")
+        for owner in (member.uid, member.gid):
+            if owner > _LAST_ROOTLESS_ID:
+                owners.setdefault(owner, path)
+        # In the engine's own folders, a deleted file is a device with the number 0.
+        if (member.ischr() or member.isblk()) and (member.devmajor or member.devminor):
+            devices.append(path)
+        size, largest = size + member.size, max(largest, (member.size, path))
+        secrets.update(f"{path} holds {kind}" for kind in _secrets(archive, member, path, sought))
+    return Layer(
+        secrets=sorted(secrets), high_owners=owners, devices=devices, size=size, largest=largest
+    )
+
+
+def _secrets(
+    archive: tarfile.TarFile, member: tarfile.TarInfo, path: str, sought: Mapping[str, bytes]
+) -> Iterator[str]:
+    file, end = archive.extractfile(member) if member.isreg() else None, b""
+    while file and (block := file.read(_BLOCK)):
+        yield from secret_rules.in_file(path, end + block, sought)
+        if b"\0" in block[:1024] and not sought:
+            break
+        end = block[-_OVERLAP:]
