@@ -29,6 +29,7 @@ RefusalCode = Literal[
     "untested",
     "image-changed",
     "failed-test",
+    "simulated-gpu",
     "waiver-expired",
     "checks-changed",
     "speed-rules-changed",

@@ -38,10 +38,10 @@ class Cli:
                 process.kill()
         return subprocess.CompletedProcess(arguments, process.returncode, stdout, stderr)
 
-    def certify(self, *names, nonce="c0ffee", **options):
+    def certify(self, *names, nonce="c0ffee", device=None, **options):
         """The finished process, with its `results`, and its `checks` by name."""
         out = self.folders.mktemp("results")
-        only = [f"--only={name}" for name in names]
+        only = [f"--only={name}" for name in names] + [f"--device={device}"] * bool(device)
         done = self("certify", "--out", out, "--nonce", nonce, *only, **options)
         assert (out / "recipes.json").exists(), done.stderr
         done.results = json.loads((out / "recipes.json").read_text())

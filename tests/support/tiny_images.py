@@ -33,7 +33,7 @@ def tiny_root():
     return buffer.getvalue()
 
 
-def tiny_image(store, hour=0, root=None):
+def tiny_image(store, hour=0, root=None, env=()):
     """A candidate that was made so many hours into 2026."""
     root = root or tiny_root()
     created = datetime(2026, 1, 1, tzinfo=UTC) + timedelta(hours=hour)
@@ -41,7 +41,7 @@ def tiny_image(store, hour=0, root=None):
         "os": "linux",
         "architecture": "amd64",
         "created": created.isoformat(),
-        "config": {},
+        "config": {"Env": list(env)} if env else {},
         "rootfs": {"type": "layers", "diff_ids": [digest_of(root)]},
     }
     layer = gzip.compress(root, compresslevel=0, mtime=0)

@@ -10,6 +10,7 @@ from torchkiln.certify import speed
 from torchkiln.certify.causes import explained
 from torchkiln.certify.recipes import mark_inherited, optional_failures, run_recipes
 from torchkiln.certify.records import SuiteRun
+from torchkiln.certify.verdict import require_real_hardware
 from torchkiln.certify.waivers import apply_waivers, today
 from torchkiln.formats.checks import SPEED_GATE
 from torchkiln.formats.image import ImageConfig
@@ -38,6 +39,7 @@ class RecipeSuite:
         names = [name for name in only if name != SPEED_GATE]
         names += speed.recipes_behind(rules) if SPEED_GATE in only else []
         results = self._launch(f"Training in {self.image_name}", self.job, names, "recipes.log")
+        require_real_hardware(self.image_name, results.hardware)  # before they can be stored
         results = self._mark_inherited(results)
         if not results.failures and (not only or {SPEED_GATE, speed.RECIPE} & {*only}):
             wanted = (

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from torchkiln.errors import Refused
 from torchkiln.formats.checks import AGAINST_THE_SPEC, IMAGE_CHECKS, REQUIRED_RECIPES
 from torchkiln.formats.levels import Level
 from torchkiln.formats.results import Check, Hardware, Results, Suite
@@ -67,7 +68,8 @@ class Verdict:
 
 def judge(all_results: Sequence[Results]) -> Verdict:
     failures = [check for results in all_results for check in results.failures]
-    whole = [(each, check) for each in all_results if not each.partial for check in each.checks]
+    counted = [each for each in all_results if not (each.partial or _simulated_gpu(each.hardware))]
+    whole = [(each, check) for each in counted for check in each.checks]
     level, missing = None, []
     for next_level, needs in NEEDS.items():
         missing = [need for need in needs if not any(need.is_met_by(*pair) for pair in whole)]
@@ -75,6 +77,20 @@ def judge(all_results: Sequence[Results]) -> Verdict:
             break
         level = next_level
     return Verdict(level, failures, missing)
+
+
+def require_real_hardware(name: str, hardware: Hardware | None) -> None:
+    if gpu := _simulated_gpu(hardware):
+        raise Refused(
+            "simulated-gpu",
+            f"{name} ran on a {gpu}, and a simulation certifies nothing.",
+            "Delete any results that name it, and test the image without the simulator.",
+        )
+
+
+def _simulated_gpu(hardware: Hardware | None) -> str | None:
+    names = [gpu.name for gpu in hardware.gpus] if hardware else []
+    return next((name for name in names if "simulated" in name.lower()), None)
 
 
 def best_hardware(all_results: Sequence[Results]) -> Hardware:

@@ -5,7 +5,7 @@ from datetime import date
 
 from torchkiln.certify.records import ImageChecks
 from torchkiln.certify.speed import FindBaseline, judge_speed
-from torchkiln.certify.verdict import best_hardware, judge
+from torchkiln.certify.verdict import best_hardware, judge, require_real_hardware
 from torchkiln.certify.waivers import expiry
 from torchkiln.errors import Refused
 from torchkiln.formats.certificate import Certificate
@@ -31,6 +31,8 @@ def admit(
     if other := next((each for each in all_results if each.content_id != content_id), None):
         tested = f"{str(other.content_id)[:19]} was tested, and it is {content_id[:19]}"
         raise Refused("image-changed", f"{name} has changed since its test: {tested}.", retest)
+    for results in all_results:
+        require_real_hardware(name, results.hardware)
     verdict = judge(all_results)
     if verdict.failures:
         cause = f"{name} failed its test: {', '.join(check.label for check in verdict.failures)}."

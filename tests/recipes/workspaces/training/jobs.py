@@ -6,6 +6,7 @@ import signal
 from pathlib import Path
 from unittest.mock import patch
 
+import torch
 from kiln_recipes import recipe
 from kiln_recipes.cli.train.command import place
 from kiln_recipes.cli.train.config import from_values
@@ -28,7 +29,7 @@ def jobs(trial):
 
 
 def attempt(options, world):
-    if options.get("strategy") == "single":
+    if options.get("strategy") in ("single", "data-parallel"):
         if world.rank > 0:
             return None
         world = world.alone()
@@ -41,7 +42,8 @@ def attempt(options, world):
 
     out = Path(options["out"])
     out.mkdir(exist_ok=True)
-    config = place(from_values(options | {"ranks": world.size}), gpus=0, own_ranks=True)
+    gpus = torch.cuda.device_count() if world.on_gpu else 0
+    config = place(from_values(options | {"ranks": world.size}), gpus, own_ranks=True)
     try:
         # Chunks so small that even a tiny batch has several, and a short last one.
         with (

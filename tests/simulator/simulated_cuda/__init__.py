@@ -1,0 +1,1 @@
+"""Gives values to the kernels of `native/`, which compute nothing."""

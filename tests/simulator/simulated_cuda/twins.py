@@ -1,0 +1,125 @@
+"""An operator's twin is the same operator on the CPU. These are the exceptions."""
+
+import torch
+
+aten = torch.ops.aten
+TWINS = {}
+TWIN_ONLY = {
+    # Their host code reads what its kernels wrote.
+    "_index_put_impl_", "_unique2", "bincount", "equal", "masked_select", "nonzero",
+    "repeat_interleave",
+    # Their host code calls cuDNN or cuSPARSELt, which are not simulated.
+    "_cslt_compress", "_cslt_sparse_mm", "_scaled_dot_product_cudnn_attention",
+    "_scaled_dot_product_cudnn_attention_backward", "convolution_backward", "cudnn_convolution",
+}  # fmt: skip
+
+
+def twin(function):
+    TWINS[function.__name__] = function
+    return function
+
+
+def _in_fp32(op):
+    """For operators that take a mix of types on a GPU alone."""
+    return lambda *args: op(*(arg.float() if torch.is_tensor(arg) else arg for arg in args))
+
+
+TWINS["native_layer_norm"] = _in_fp32(aten.native_layer_norm)
+TWINS["native_layer_norm_backward"] = _in_fp32(aten.native_layer_norm_backward)
+
+
+@twin
+def _softmax(x, dim, half_to_float):
+    return x.float().softmax(dim) if half_to_float else x.softmax(dim)
+
+
+@twin
+def _log_softmax(x, dim, half_to_float):
+    return x.float().log_softmax(dim) if half_to_float else x.log_softmax(dim)
+
+
+@twin
+def mm(left, right, **options):
+    if torch.backends.cuda.matmul.allow_tf32 and left.dtype == torch.float32:
+        # TF32 drops the last 13 bits of the mantissa.
+        left, right = (
+            (x.view(torch.int32) + 2**12 & -(2**13)).view(x.dtype) for x in (left, right)
+        )
+    return torch.mm(left, right, **options)
+
+
+@twin
+def cudnn_convolution(images, kernels, padding, stride, dilation, groups, *tuning):
+    return torch.conv2d(images, kernels, None, stride, padding, dilation, groups)
+
+
+@twin
+def _cslt_compress(dense):
+    """It saves no space, but like the real one it has room for only two values of every four."""
+    fours = dense.reshape(-1, 4)
+    return fours.scatter(1, fours.abs().topk(2, largest=False).indices, 0).view_as(dense)
+
+
+@twin
+def _cslt_sparse_mm(compressed, dense, bias=None, alpha=None, dtype=None, transpose=False, *tuning):
+    product = compressed @ dense if bias is None else torch.addmm(bias[:, None], compressed, dense)
+    return product.T.contiguous() if transpose else product
+
+
+# Attention. A backward twin computes the forward pass again, so it needs nothing that was saved.
+
+
+def _attend(query, key, value, mask, dropout, is_causal, scale):
+    if dropout:
+        raise NotImplementedError("the simulator has no dropout in fused attention")
+    return aten._scaled_dot_product_flash_attention_for_cpu(
+        query, key, value, is_causal=is_causal, attn_mask=mask, scale=scale
+    )
+
+
+def _attend_backward(gradient, query, key, value, mask, is_causal, scale):
+    saved = _attend(query, key, value, mask, 0, is_causal, scale)
+    return aten._scaled_dot_product_flash_attention_for_cpu_backward(
+        gradient, query, key, value, *saved, 0, is_causal, attn_mask=mask, scale=scale
+    )
+
+
+@twin
+def _scaled_dot_product_flash_attention(q, k, v, dropout=0, is_causal=False, *_, scale=None):
+    return _attend(q, k, v, None, dropout, is_causal, scale)[:1]
+
+
+@twin
+def _scaled_dot_product_efficient_attention(
+    q, k, v, mask, saves, dropout=0, is_causal=False, *, scale=None
+):
+    return _attend(q, k, v, mask, dropout, is_causal, scale)[:1]
+
+
+@twin
+def _scaled_dot_product_cudnn_attention(
+    q, k, v, mask, saves, dropout=0, is_causal=False, *_, scale=None
+):
+    output, log_sums = _attend(q, k, v, mask, dropout, is_causal, scale)
+    seed = offset = torch.zeros((), dtype=torch.long)
+    return output, log_sums, None, None, q.size(2), k.size(2), seed, offset, None
+
+
+@twin
+def _scaled_dot_product_flash_attention_backward(gradient, q, k, v, *rest, scale=None):
+    *_, is_causal, _seed, _offset = rest
+    return _attend_backward(gradient, q, k, v, None, is_causal, scale)
+
+
+@twin
+def _scaled_dot_product_efficient_attention_backward(
+    gradient, q, k, v, mask, output, log_sums, seed, offset, dropout, wanted, is_causal=False,
+    *, scale=None,
+):  # fmt: skip
+    return _attend_backward(gradient, q, k, v, mask, is_causal, scale)
+
+
+@twin
+def _scaled_dot_product_cudnn_attention_backward(gradient, q, k, v, *rest, scale=None):
+    _output, _log_sums, _seed, _offset, mask, *_, is_causal = rest
+    return _attend_backward(gradient, q, k, v, mask, is_causal, scale)
