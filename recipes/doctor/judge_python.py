@@ -40,7 +40,7 @@ def torch(facts: Facts) -> Finding:
         return seen.failed(fault, known.cause, known.fix)
     return seen.failed(
         "image",
-        "torch, or a package that it loads, is damaged.",
+        "The doctor does not know this error. It comes from torch, or from what torch loads.",
         "Run `python -c 'import torch'` for the whole error, here and in the base image.",
     )
 

@@ -14,6 +14,7 @@ MAX_LINE_LENGTH = 2000
 ERROR_WORDS = (
     *("error", "fail", "warn", "cannot", "unable", "denied", "killed", "not ", "no kernel"),
     *("found no", "undefined", "segmentation", "timeout", "timed out", "disabling", "socket"),
+    *("unavailable", "(constraint)", "no module", "illegal", "unsupported", "insufficient"),
 )
 _COLOUR = re.compile(r"\x1b\[[0-?]{0,40}[ -/]{0,4}[@-~]")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

@@ -12,10 +12,27 @@ import pytest
 from recipes.doctor import causes
 from recipes.doctor.logs import BLOCK, explain_log
 from tests.support import nccl_logs
+from torchkiln import bundled
+from torchkiln import causes as host_causes
+from torchkiln.certify import causes as of_checks
+from torchkiln.formats.results import Check
 
 TABLE = json.loads(causes.TABLE.read_text())
 ABSENT = "cannot open shared object file: No such file or directory"
 CUDART = f"ImportError: libcudart.so.11.0: {ABSENT}"
+UCX = "/opt/hpcx/ucx/lib"
+FEW_IDS = "potentially insufficient UIDs or GIDs available in user namespace"
+UNEXPECTED = "got an unexpected keyword argument"
+CONSTRAINED = """\
+The conflict is caused by:
+    datasets 3.5.0 depends on dill<0.3.9 and >=0.3.0
+    The user requested (constraint) dill==0.3.9
+ERROR: ResolutionImpossible: for help visit https://pip.pypa.io
+"""
+POINTER = """\
+_pickle.UnpicklingError: Weights only load failed. In PyTorch 2.6, we changed the default value
+WeightsUnpickler error: Unsupported operand 118
+"""
 # Each error as its program words it, with words that its cause must have.
 ERRORS = {
     CUDART: "built for CUDA 11 and needs libcudart.so.11.0",
@@ -26,7 +43,69 @@ ERRORS = {
     f"ImportError: libGL.so.1: {ABSENT}": "libGL.so.1 is not in the image",
     "libtorch_cuda.so: undefined symbol: ncclCommRegister": "Two libraries share one name",
     "flash_attn_2_cuda.so: undefined symbol: _ZN3c104cuda9SetDeviceEi": "built for another torch",
-    "ImportError: /opt/ops.so: undefined symbol: nobody_has_this": "another version of torch",
+    "ops.so: undefined symbol: _ZNK3c105Error4whatEv": "built for another torch",
+    "ops.so: undefined symbol: _ZTIN3c1021AutogradMetaInterfaceE": "built for another torch",
+    f"ImportError: {UCX}/libucs.so.0: undefined symbol: ucm_set_global_opts": "two UCX versions",
+    "ld: libucs.so: undefined reference to `ucm_mmap_hook_modes'": "two UCX versions",
+    f"python: symbol lookup error: {UCX}/ucx/libuct_cuda.so.0: undefined symbol: cuCtxSetFlags": (
+        "cuCtxSetFlags is a function of the NVIDIA driver"
+    ),
+    "libnvidia-ml.so.1: undefined symbol: nvmlDeviceGetNvLinkRemoteDeviceType": "older than",
+    "libtorch_cuda.so: undefined symbol: cuFileStreamRegister": "Two libraries share one name",
+    "MPI.cpython-310.so: undefined symbol: ompi_mpi_logical8": "built for one MPI",
+    "_C.so: undefined symbol: _PyThreadState_UncheckedGet": "another version of Python",
+    "libtorch_cpu.so: undefined symbol: iJIT_NotifyEvent": "MKL before 2024.1",
+    CONSTRAINED: "holds pip to dill==0.3.9",
+    "ERROR: ResolutionImpossible: for help visit https://pip.pypa.io": "constraint file",
+    "ERROR: Cannot uninstall blinker 1.7.0, RECORD file not found.": "cannot remove it",
+    "error: externally-managed-environment": "refuses to install",
+    "Retrying (Retry(total=0)) after ProxyError('Cannot connect to proxy.', Name or service not "
+    "known": "does not answer",
+    "curl: (5) Could not resolve proxy: proxy.corp": "does not answer",
+    "Could not find a suitable TLS CA certificate bundle, invalid path: /ca.pem": "names /ca.pem",
+    "RuntimeError: Ninja is required to load C++ extensions (pip install ninja": "not on PATH",
+    "RuntimeError: Unable to JIT load the async_io op due to it not being compatible": "libaio",
+    "AssertionError: Unable to pre-compile async_io": "libaio",
+    "RuntimeError: Unable to JIT load the sparse_attn op due to": "its operator sparse_attn",
+    "AssertionError: libcuda.so cannot found!": "the loader's cache",
+    "/usr/bin/ld: cannot find -lcuda: No such file or directory": "the loader's cache",
+    "    arch_list[-1] += '+PTX'\nIndexError: list index out of range": "found none",
+    "nvcc fatal   : Unsupported gpu architecture 'compute_70'": "does not know",
+    "c++: fatal error: Killed signal terminated program cc1plus": "used up the memory",
+    "src/MPI.c:1:10: fatal error: mpi.h: No such file or directory": "its header mpi.h",
+    "OSError: /usr/lib/x86_64-linux-gnu/libcuda.so.1: file too short": "a file of its own",
+    "ERROR: This container was built for NVIDIA Driver Release 545.23 or later, but\n"
+    "       version 535.161.07 was detected and compatibility mode is UNAVAILABLE.": "stale marker",
+    "RuntimeError: Not compiled with GPU support.": "Its build saw no GPU",
+    "RuntimeError: nms_impl: implementation for device cuda:0 not found.": "Its build saw no GPU",
+    "Could not run 'torchvision::nms' with arguments from the 'CUDA' backend.": "no GPU code",
+    "_pickle.UnpicklingError: invalid load key, 'v'.": "is a git-lfs pointer",
+    POINTER: "is a git-lfs pointer",
+    "SafetensorError: Error while deserializing header: HeaderTooLarge": "git-lfs pointer",
+    "_pickle.UnpicklingError: invalid load key, '<'.": "not a whole checkpoint",
+    f"{FEW_IDS} (requested 0:42 for /etc/shadow): lchown /etc/shadow: invalid argument": "The host",
+    f"{FEW_IDS} (requested 1000660000:0 for /opt/a): Check /etc/subuid": "above 65535",
+    "failed to register layer: lchown /opt/data/README.md: invalid argument": "above 65535",
+    "Container ID 345018 cannot be mapped to a host ID": "above 65535",
+    "UnicodeDecodeError: 'ascii' codec can't decode byte 0xe2 in position 9": "no UTF-8 locale",
+    "TypeError: Descriptors cannot not be created directly.": "generated for protobuf 3",
+    "TypeError: Descriptors cannot be created directly.": "generated for protobuf 3",
+    "VersionError: Detected incompatible Protobuf Gencode/Runtime versions": "another protobuf",
+    f"TypeError: Accelerator.__init__() {UNEXPECTED} 'dispatch_batches'": "too new for this trans",
+    f"[rank0]: TypeError: __init__() {UNEXPECTED} 'dispatch_batches'": "too new for this trans",
+    f"TypeError: SFTTrainer.__init__() {UNEXPECTED} 'tokenizer'": "has no argument tokenizer",
+    "AttributeError: module 'pyarrow' has no attribute 'PyExtensionType'.": "pyarrow 21",
+    "ModuleNotFoundError: No module named 'amp_C'": "without its compiled modules",
+    "ModuleNotFoundError: No module named 'fused_layer_norm_cuda'": "without its compiled modules",
+    "RuntimeError: apex.optimizers.FusedAdam requires cuda extensions": "without its compiled",
+    "ModuleNotFoundError: No module named 'flash_attn_2_cuda'": "flash_attn_2_cuda, the compiled",
+    "ImportError: cannot import name '_C' from 'pytorch3d'": "_C, the compiled half",
+    "NameError: name '_C' is not defined": "_C, the compiled half",
+    "ModuleNotFoundError: No module named 'pkg_resources'": "setuptools 82 removed",
+    "ModuleNotFoundError: No module named 'distutils.util'": "3.12 removed distutils",
+    "in get_requires_for_build_wheel\nModuleNotFoundError: No module named 'torch'": "isolated",
+    "ImportError: cannot import name 'cached_download' from 'huggingface_hub'": "of huggingface",
+    "AttributeError: module 'numpy' has no attribute 'float'.": "numpy has removed",
     "libstdc++.so.6: version `GLIBCXX_3.4.30' not found": "needs GLIBCXX_3.4.30",
     "RuntimeError: operator torchvision::nms does not exist": "torchvision was built for",
     "  Uninstalling torch-2.3.0a0+ebedce2:": "replaced NVIDIA's torch 2.3.0a0+ebedce2",
@@ -113,6 +192,46 @@ def explained(data):
 @pytest.mark.parametrize(("error", "words"), ERRORS.items(), ids=lambda text: text[:30])
 def test_an_error_gets_its_cause(error, words):
     assert words in causes.explain(HEALTHY + error).cause
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        "ImportError: /opt/ops.so: undefined symbol: nobody_has_this",
+        "ImportError: /usr/lib/libgdal.so: undefined symbol: curl_mime_init",
+        "ImportError: ops.so: undefined symbol: _ZN6atomic4loadEv",
+        "ImportError: ops.so: undefined symbol: _Z11our_forwardN2at6TensorE",
+        f"TypeError: Model.__init__() {UNEXPECTED} 'width'",
+    ],
+)
+def test_what_only_resembles_a_known_error_is_unknown(error):
+    assert causes.explain(error) is None
+
+
+def test_a_pointer_is_not_also_taken_for_pickled_objects():
+    (cause,) = explained(POINTER.encode())
+
+    assert "git-lfs" in cause
+
+
+def test_the_host_explains_as_the_doctor_does():
+    for error in ERRORS:
+        here, on_host = causes.explain(error), host_causes.explain(error)
+        assert (on_host.cause, on_host.fix) == (here.cause, here.fix)
+
+
+def test_a_checks_own_advice_is_no_evidence(monkeypatch, tmp_path):
+    advice = "On a GPU that shows as CUDNN_STATUS_NOT_INITIALIZED or a missing library."
+    (tmp_path / "test_new.py").write_text(f"fix = {advice!r}")
+    monkeypatch.setattr(bundled, "IMAGE_CHECKS", tmp_path)
+    monkeypatch.setattr(of_checks, "_advice", of_checks._advice.__wrapped__)
+
+    def cause(seen):
+        return of_checks.explained(Check(name="new", status="failed", message=f"{seen}. {advice}"))
+
+    assert cause("cupy-cuda12x is for CUDA 12").cause is None
+    assert "cuDNN could not start" in cause("cuDNN error: CUDNN_STATUS_NOT_INITIALIZED").cause
+    assert "built for CUDA 11" in cause(CUDART).cause
 
 
 def test_every_row_is_reached_by_an_example():

@@ -8,6 +8,7 @@ from typing import Any
 
 from torchkiln import engine
 from torchkiln.build.templates import CA_SECRET
+from torchkiln.causes import explain as explain_error
 from torchkiln.credentials import conceal
 from torchkiln.engine import BuildRequest, Engine
 from torchkiln.engine.buildkit import Instruction
@@ -55,12 +56,22 @@ class Site:
             return
         label = (failure.instruction and explain(failure.instruction)) or StepLabel("The build")
         limit = f"ran past the limit of {build_request.seconds} s (the setting build_seconds)"
+        detail = tail(failure.output)
+        advice = "" if failure.timed_out else _advice(failure.output, detail)
         raise Failed(
             f"{label.title} {limit if failure.timed_out else 'failed'}.",
-            f"The whole log is {os.path.relpath(build_request.log)}.",
+            f"{advice}The whole log is {os.path.relpath(build_request.log)}.",
             where=label.where,
-            detail=tail(failure.output),
+            detail=detail,
         )
+
+
+def _advice(output: str, shown: str) -> str:
+    if not (known := explain_error(output, in_build=True)):
+        return ""
+    evidence = tail(known.evidence)
+    seen = "" if evidence in shown else f"Earlier in its output: {evidence}\n"
+    return f"{seen}Likely cause: {known.cause}\n{known.fix}\n"
 
 
 def read_secrets(wanted: Mapping[str, object]) -> dict[str, str]:
