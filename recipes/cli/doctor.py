@@ -32,6 +32,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def doctor(arguments: argparse.Namespace) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A wrong locale is one of the things to report.
+        sys.stdout.reconfigure(errors="backslashreplace")
     if arguments.explain is not None:
         _show_causes(_explain(arguments.explain)[:MAX_CAUSES], arguments.json)
         return 0
@@ -83,7 +85,7 @@ def _show_causes(found: list[Explanation], as_json: bool) -> None:
         _print_json("torchkiln.explanation", causes=[asdict(one) for one in found])
         return
     if not found:
-        print("No known cause: nothing in this log matches an error that the doctor knows.")
+        print("No known cause: the doctor does not know any error in this log.")
         print("Run `recipes doctor` where the job ran. If nothing fails, look at the job's code.")
     for number, one in enumerate(found):
         print("\nAlso in the log:" if number else "Likely cause:", one.cause)

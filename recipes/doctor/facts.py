@@ -1,8 +1,12 @@
 """Facts about the environment. They are plain data, so tests can describe any machine."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 from ..network import RdmaPort
+
+RUNNING_JOB = "the running job"
 
 
 @dataclass(frozen=True)
@@ -72,6 +76,37 @@ class Shadow:
 
 
 @dataclass(frozen=True)
+class Python:
+    start: str
+    """The way of starting that ends up in it, such as `torchrun` or RUNNING_JOB."""
+    executable: str
+    packages: Sequence[str] = ()
+    """Each as `name-version`."""
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Process:
+    pid: int
+    name: str
+    catches_sigterm: bool = False
+    shell: Literal["file", "inline", "interactive"] | None = None
+    """If it is a shell, where its commands come from."""
+    script: str | None = None
+    """Those commands, if they can be read."""
+
+
+@dataclass(frozen=True)
+class Locale:
+    """The encodings of Python's files and output, and of other programs."""
+
+    of_files: str = "UTF-8"
+    of_output: str = "UTF-8"
+    of_programs: str | None = "UTF-8"
+    """None if the locale is not installed."""
+
+
+@dataclass(frozen=True)
 class Facts:
     torch: Torch
     shared_memory: Folder
@@ -93,6 +128,17 @@ class Facts:
     """This user can open a device in /dev/infiniband."""
     verbs: Library = Library()
     plugin: Library = Library()
+    pythons: tuple[Python, ...] = ()
+    """That of `python` comes first."""
+    above_the_job: tuple[Process, ...] | None = ()
+    """From PID 1 down. None if no job runs under a container's PID 1."""
+    proxies: dict[str, str | None] = field(default_factory=dict)
+    """Why each does not answer, or None."""
+    absent_paths: tuple[tuple[str, str], ...] = ()
+    """Each with the variable that names it, which comes first."""
+    locale: Locale = Locale()
+    unmounted_driver_libraries: tuple[str, ...] = ()
+    compat_markers: tuple[str, ...] = ()
 
     @property
     def several_nodes(self) -> bool:

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from .. import machine, network
-from . import folders, probing, shadows
+from . import folders, probing, processes, pythons, shadows, surroundings
 from .facts import Driver, Facts, Library
 
 RESOLVER_SECONDS = 5
@@ -21,8 +21,12 @@ DRIVER_FOLDERS = ("/usr/local/nvidia/lib64", "/usr/local/nvidia/lib", "/.singula
 
 
 def gather(seconds: float) -> Facts:
+    locale = surroundings.current_locale()  # It sets the locale, so no thread may be running.
     with ThreadPoolExecutor() as pool:
         torch, loaded = (pool.submit(probing.ask, what, seconds) for what in ("torch", "libraries"))
+        job = processes.find_job()
+        starts = pool.submit(pythons.find, processes.search_path(job), seconds)
+        proxies = pool.submit(surroundings.proxies)
         host, user = socket.gethostname(), _user()
         addresses = _resolve(host)
         libraries = loaded.result().values
@@ -47,6 +51,13 @@ def gather(seconds: float) -> Facts:
             ),
             verbs=Library(**libraries.get("verbs", {})),
             plugin=Library(**libraries.get("plugin", {})),
+            pythons=starts.result(),
+            above_the_job=processes.above(job),
+            proxies=proxies.result(),
+            absent_paths=surroundings.absent_paths(),
+            locale=locale,
+            unmounted_driver_libraries=surroundings.unmounted_driver_libraries(),
+            compat_markers=surroundings.compat_markers(),
             torch=probing.torch_from(torch.result()),
         )
 

@@ -47,7 +47,8 @@ def _try_gpus(torch: Any) -> list[dict[str, object]]:
 
 
 def ask_libraries() -> None:
-    if driver := _load("driver", ["libcuda.so.1"]):
+    driver = _load("driver", ["libcuda.so.1"])
+    if driver and hasattr(driver, "cuDriverGetVersion"):
         version = ctypes.c_int()
         if driver.cuDriverGetVersion(ctypes.byref(version)) == 0:
             _answer(cuda=[version.value // 1000, version.value % 1000 // 10])

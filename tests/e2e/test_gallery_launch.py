@@ -122,3 +122,79 @@ def test_22_a_home_that_shadows_a_package(alarms, decoy_home):
 @pytest.mark.full
 def test_a_host_name_that_does_not_resolve(alarms):
     assert verdicts(alarms("--hostname=nowhere"))["host-name"] == ("failed", "launch")
+
+
+def test_an_environment_that_worked_only_on_the_builder(alarms):
+    variables = [
+        "https_proxy=http://127.0.0.1:3128",
+        "SSL_CERT_FILE=/builder/ca.pem",
+        *("LC_ALL=C", "PYTHONUTF8=0"),
+        "CUDA_LAUNCH_BLOCKING=1",
+    ]
+
+    found = alarms(*(f"--env={variable}" for variable in variables))
+
+    assert {name: finding["status"] for name, finding in found.items()} == {
+        "proxy": "failed",
+        "named-paths": "failed",
+        "locale": "failed",
+        "slow-settings": "warning",
+    }
+    assert "SSL_CERT_FILE names /builder/ca.pem" in found["named-paths"]["message"]
+
+
+@pytest.fixture(scope="module")
+def started_badly(docker, nlp_image):
+    """A running job, in an image whose entrypoint switches to a venv and does not `exec`."""
+    plant = """
+        python -m venv --system-site-packages --without-pip /opt/venv
+        mkdir /opt/venv/lib/python3.11/site-packages/ours-1.0.dist-info
+        printf '#!/bin/bash\\nexport PATH=/opt/venv/bin:$PATH\\n"$@"\\n' > /start.sh
+        mkdir -p /usr/local/cuda/compat
+        touch /usr/local/cuda/compat/.535.161.07.localhost.checked /usr/lib/libcuda.so.1
+        exec bash /start.sh python -c 'import time; open("/tmp/ready", "w"); time.sleep(600)'
+    """
+    flags = ["--rm", "--detach", "--network=none", "--hostname=localhost", SHARED_MEMORY]
+    container = docker("run", *flags, nlp_image, "sh", "-ec", plant).strip()
+    wait = "until [ -e /tmp/ready ]; do sleep 0.2; done"
+    docker("exec", container, "timeout", "120", "sh", "-c", wait)
+    yield container
+    docker("kill", container)
+
+
+def alarms_in(output):
+    return {one["name"]: one for one in json.loads(output)["findings"] if one["fault"]}
+
+
+def test_beside_a_running_job_the_doctor_sees_how_it_was_started(docker, started_badly):
+    found = alarms_in(docker("exec", started_badly, "recipes", "doctor", "--json", check=False))
+
+    assert verdicts(found) == {
+        "same-python": ("warning", "image"),
+        "sigterm": ("failed", "image"),
+        "driver-libraries": ("failed", "image"),
+        "compat-marker": ("warning", "image"),
+    }
+    assert "the running job runs /opt/venv/bin/python" in found["same-python"]["message"]
+    assert found["sigterm"]["message"].startswith("PID 1, /start.sh, waits")
+
+
+@pytest.mark.parametrize("start", ["exec", ""])
+def test_through_the_entrypoint_the_doctor_stands_in_for_the_job(
+    docker, nlp_image, tmp_path, start
+):
+    venv = "python -m venv --system-site-packages --without-pip /tmp/venv; PATH=/tmp/venv/bin:$PATH"
+    own_package = "mkdir /tmp/venv/lib/python3.11/site-packages/ours-1.0.dist-info"
+    script = tmp_path / "start.sh"
+    script.write_text(f'#!/bin/sh\n{venv}\n{"" if start else own_package}\n{start} "$@"\n')
+    script.chmod(0o755)
+    flags = ["--rm", "--init", "--network=none", "--hostname=localhost", SHARED_MEMORY]
+    entrypoint = [f"--volume={script}:/start.sh", "--entrypoint=/start.sh", nlp_image]
+    doctor = ["timeout", "300", "recipes", "doctor", "--json"]
+
+    found = alarms_in(docker("run", *flags, *entrypoint, *doctor, check=False))
+
+    assert list(found) == ([] if start else ["same-python", "sigterm"])
+    if not start:
+        assert "torchrun runs /usr/bin/python3" in found["same-python"]["message"]
+        assert "only one of them has ours-1.0" in found["same-python"]["message"]

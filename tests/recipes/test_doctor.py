@@ -1,11 +1,19 @@
 """`recipes doctor` on this machine, with a torch or a driver that misbehaves."""
 
 import json
+import os
+import socket
 import subprocess
 
 import pytest
 
 DRIVER = "int cuDriverGetVersion(int *version) { *version = 12020; return 0; }"
+
+
+@pytest.fixture(autouse=True)
+def no_proxy_of_this_machine(monkeypatch):
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
 
 
 def findings(done):
@@ -33,6 +41,20 @@ def test_the_rest_is_examined_when_torch_does_not_import(cli, tmp_path, source, 
     assert found["torch"]["cause"] == "torch comes from PYTHONPATH, not from the image."
     assert f"{tmp_path}/torch.py" in found["shadowed-packages"]["message"]
     assert found["shared-memory"]["figures"]["total_mib"] > 0
+
+
+def test_each_proxy_is_tried_and_its_login_is_not_shown(cli, tmp_path):
+    (tmp_path / "torch.py").write_text("raise ImportError")
+    with socket.create_server(("127.0.0.1", 0)) as alive, socket.socket() as dead:
+        dead.bind(("127.0.0.1", 0))
+        answers, refuses = (f"127.0.0.1:{each.getsockname()[1]}" for each in (alive, dead))
+        env = {"http_proxy": answers, "HTTPS_PROXY": f"http://ada:s3/c@ret@{refuses}/"}
+
+        done = cli("doctor", "--json", env=env | {"PYTHONPATH": tmp_path})
+
+    message = findings(done)["proxy"]["message"]
+    assert message == f"HTTPS_PROXY={refuses} does not answer: Connection refused"
+    assert "s3/c" not in done.stdout
 
 
 def test_the_driver_and_the_plugin_are_really_loaded(cli, tmp_path):

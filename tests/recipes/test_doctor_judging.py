@@ -4,7 +4,18 @@ from dataclasses import replace
 
 import pytest
 
-from recipes.doctor.facts import Driver, Facts, Folder, Library, ProbedGpu, Shadow, Torch
+from recipes.doctor.facts import (
+    Driver,
+    Facts,
+    Folder,
+    Library,
+    Locale,
+    ProbedGpu,
+    Process,
+    Python,
+    Shadow,
+    Torch,
+)
 from recipes.doctor.judge import judge
 from recipes.doctor.judge_gpu import fit, kernel_kind
 from recipes.doctor.judge_network import matching
@@ -15,6 +26,9 @@ TORCH = Torch(
 )
 NO_KERNEL = "CUDA error: no kernel image is available for execution on the device"
 EFA = (RdmaPort("rdmap16s27", "Unspecified", driver="efa"),)
+PYTHON = Python("python", "/opt/venv/bin/python", ["torch-2.3.0", "pip-25.0"])
+TINI, TRAP = Process(1, "tini"), 'trap \'kill "$job"\' TERM; "$@" & job=$!; wait'
+MARKED = {"compat_markers": ("/usr/local/cuda/compat/.550.54.15.gpu-07.checked",)}
 MODELS = Folder("/models", "HF_HOME", error="Read-only file system", read_only=True, filled=True)
 
 
@@ -47,6 +61,10 @@ HEALTHY = Facts(
     rdma_usable=True,
     verbs=Library("/usr/lib/libibverbs.so.1"),
     plugin=Library("/opt/hpcx/nccl_rdma_sharp_plugin/lib/libnccl-net.so"),
+    pythons=(PYTHON, Python("torchrun", "/usr/bin/python", ["torch-2.3.0", "pip-23.0"])),
+    above_the_job=(TINI, Process(7, "/start.sh", True, "file", TRAP)),
+    proxies={"https_proxy=proxy:3128": None},
+    unmounted_driver_libraries=("/usr/local/cuda-12.3/compat/lib.real/libcuda.so.545.23.08",),
     **shared(16384, 16384),
     **on_two_nodes(NCCL_SOCKET_IFNAME="^lo,docker", NCCL_IB_HCA="=mlx5_0:1"),
 )
@@ -120,6 +138,46 @@ CASES = {
         on_two_nodes(NCCL_IB_HCA="mlx5_1"),
         ("infiniband", "failed", "launch", "matches none"),
     ),
+    "other-workers": (
+        {"pythons": (PYTHON, Python("torchrun", "/usr/bin/python", ["torch-2.1.0"]))},
+        ("same-python", "failed", "image", "torchrun runs /usr/bin/python; only one of them has"),
+    ),
+    "shell-under-an-init": (
+        {"above_the_job": (TINI, Process(7, "sh", False, "inline", "cd /src; python train.py"))},
+        ("sigterm", "failed", "launch", "PID 7, sh,"),
+    ),
+    "trap-that-tells-nobody": (
+        {"above_the_job": (Process(1, "/start.sh", True, "file", 'trap "rm /x" EXIT; "$@"'),)},
+        ("sigterm", "failed", "image", "/start.sh"),
+    ),
+    "python-wrapper": (
+        {"above_the_job": (Process(1, "python3"),)},
+        ("sigterm", "warning", "image", "PID 1, python3,"),
+    ),
+    "job-script-that-calls-the-doctor-first": (
+        {"above_the_job": (Process(1, "job.sh", False, "file", "recipes doctor\nexec torchrun"),)},
+        ("sigterm", "not-run", None, "job.sh started the doctor"),
+    ),
+    "baked-driver": (
+        {"unmounted_driver_libraries": ("/usr/lib/libcuda.so.535.54.03",)},
+        ("driver-libraries", "failed", "image", "libcuda.so.535.54.03"),
+    ),
+    "skipped-hook": (
+        MARKED | on_two_nodes(CUDA_DRIVER_VERSION="575.57.08"),
+        ("compat-marker", "failed", "image", ".550.54.15.gpu-07.checked"),
+    ),
+    "lost-source-folder": (
+        {"absent_paths": (("PYTHONPATH", "/build/src"),)},
+        ("named-paths", "warning", "launch", "PYTHONPATH names /build/src"),
+    ),
+    "locale-not-installed": (
+        {"locale": Locale(of_programs=None)} | on_two_nodes(LANG="en_US.UTF-8"),
+        ("locale", "warning", "launch", "not installed (LANG=en_US.UTF-8)"),
+    ),
+    "one-thread": (
+        on_two_nodes(OMP_NUM_THREADS="1"),
+        ("slow-settings", "warning", "launch", "one CPU thread"),
+    ),
     "efa-without-ofi": ({"rdma": EFA}, ("nccl-plugin", "failed", "image", "aws-ofi-nccl")),
     "demanded-plugin": (
         on_two_nodes(NCCL_NET="gIB") | {"plugin": Library(error="libgib.so: cannot open")},
@@ -128,8 +186,22 @@ CASES = {
 }
 
 
-def test_a_healthy_gpu_node_passes_everything():
-    assert {finding.status for finding in judge(HEALTHY).values()} == {"passed"}
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        on_two_nodes(OMP_NUM_THREADS="1", TORCHELASTIC_RUN_ID="none"),
+        on_two_nodes(OMP_NUM_THREADS="16", CUDA_LAUNCH_BLOCKING="0", NCCL_DEBUG="INFO"),
+        {"unmounted_driver_libraries": ("/usr/lib/libcuda.so.550.54.15",)},
+        MARKED | on_two_nodes(CUDA_DRIVER_VERSION="545.23.08"),
+        MARKED
+        | on_two_nodes(CUDA_DRIVER_VERSION="575.57.08", _CUDA_COMPAT_STATUS="CUDA Driver OK"),
+    ],
+)
+def test_a_healthy_gpu_node_passes_everything(changes):
+    findings = judge(replace(HEALTHY, **changes))
+
+    assert {finding.status for finding in findings.values()} == {"passed"}
 
 
 @pytest.mark.parametrize(("changes", "expected"), CASES.values(), ids=CASES)

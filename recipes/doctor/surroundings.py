@@ -1,0 +1,106 @@
+"""Tries what the environment names, and looks for what another machine left in the image."""
+
+import locale
+import os
+import re
+import socket
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from .facts import Locale
+
+PROXY_SECONDS = 5
+PROXY_VARIABLE = re.compile(r"(https?|all|pip)_proxy", re.IGNORECASE)
+# Most variables may name what is not there yet, such as a cache. These are read, and must exist.
+PATH_VARIABLE = re.compile(
+    r"SSL_CERT_(FILE|DIR)|\w+_CA_(BUNDLE|CERTS)|GIT_SSL_CAINFO|PIP_(CERT|CONSTRAINT)"
+    r"|(CUDA|CUDNN|JAVA|MPI|NCCL)_(HOME|PATH|ROOT)|CC|CUDACXX|OPAL_PREFIX|NCCL_(TOPO|CONF)_FILE"
+    r"|TRITON_(PTXAS|LIBCUDA)_PATH|VIRTUAL_ENV|CONDA_PREFIX|LD_PRELOAD|LD_LIBRARY_PATH|PYTHONPATH"
+    r"|GOOGLE_APPLICATION_CREDENTIALS"
+)
+# The container runtime or NGC's hook makes these, on some hosts. The loader expands a `$`.
+MAY_APPEAR = re.compile(r"/usr/local/(nvidia/|cuda/compat)|/\.singularity\.d/|.*\$")
+DRIVER_LIBRARIES = ("libcuda.so.1", "libnvidia-ml.so.1", "libnvidia-ptxjitcompiler.so.1")
+COMPAT = Path("/usr/local/cuda/compat")
+
+
+def proxies() -> dict[str, str | None]:
+    """Why each `variable=host:port` does not answer, or None if it does. Logins are left out."""
+    named = {n: text for n, text in os.environ.items() if text and PROXY_VARIABLE.fullmatch(n)}
+    answers = {text: _try_proxy(text) for text in set(named.values())}
+    return {f"{name}={answers[text][0]}": answers[text][1] for name, text in sorted(named.items())}
+
+
+def _try_proxy(text: str) -> tuple[str, str | None]:
+    scheme, _, rest = text.rpartition("://")
+    try:
+        url = urlsplit(f"//{rest.rpartition('@')[2]}")
+        address = url.hostname or "", url.port or {"https": 443, "http": 80}.get(scheme, 1080)
+    except ValueError:
+        address = "", 0
+    if not address[0]:
+        return "...", "it is not an address"
+    errors: list[str | None] = [f"no answer in {PROXY_SECONDS} s"]
+
+    def connect() -> None:
+        try:
+            socket.create_connection(address).close()
+            errors.append(None)
+        except (OSError, UnicodeError) as error:
+            errors.append(getattr(error, "strerror", None) or str(error))
+
+    # A socket's own time limit does not cover looking up the name.
+    thread = threading.Thread(target=connect, daemon=True)
+    thread.start()
+    thread.join(PROXY_SECONDS)
+    return "{}:{}".format(*address), errors[-1]
+
+
+def absent_paths() -> tuple[tuple[str, str], ...]:
+    return tuple(
+        (name, path)
+        for name, value in sorted(os.environ.items())
+        if PATH_VARIABLE.fullmatch(name)
+        for path in re.split(r":|\s+(?=[-/])", value)
+        if path.startswith("/") and not (MAY_APPEAR.match(path) or os.access(path, os.F_OK))
+    )
+
+
+def current_locale() -> Locale:
+    before = locale.setlocale(locale.LC_ALL)
+    try:
+        locale.setlocale(locale.LC_ALL, "")
+        of_programs = locale.nl_langinfo(locale.CODESET)
+    except locale.Error:
+        of_programs = None
+    finally:
+        locale.setlocale(locale.LC_ALL, before)
+    return Locale(locale.getpreferredencoding(False), sys.stdout.encoding, of_programs)
+
+
+def unmounted_driver_libraries() -> tuple[str, ...]:
+    """Those that the loader can find, and that are part of the root file system."""
+    folders = os.getenv("LD_LIBRARY_PATH", "").split(":")
+    for file in Path("/etc/ld.so.conf.d").glob("*.conf"):
+        with suppress(OSError):
+            folders += re.findall(r"(?m)^/\S+", file.read_text(errors="replace"))
+    folders += ["/usr/lib", "/usr/lib64"]
+    mounts = []
+    with suppress(OSError):
+        lines = Path("/proc/self/mountinfo").read_text(errors="replace").splitlines()
+        mounts = [line.split()[4] for line in lines]
+    files = {
+        Path(os.path.realpath(path))
+        for folder in filter(None, folders)
+        for name in DRIVER_LIBRARIES
+        if os.access(path := f"{folder}/{name}", os.F_OK)
+    }
+    mounted = {f for f in files for mount in mounts if mount != "/" and f.is_relative_to(mount)}
+    return tuple(sorted(map(str, files - mounted)))
+
+
+def compat_markers() -> tuple[str, ...]:
+    return tuple(sorted(map(str, COMPAT.glob(".*.checked"))))
