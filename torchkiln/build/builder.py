@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torchkiln.build.base_images import base_image
+from torchkiln.build.built_wheel import check_wheel
 from torchkiln.build.context import write_context
+from torchkiln.build.cuda_target import cuda_target
 from torchkiln.build.dockerfile import render
 from torchkiln.build.inputs import recipe_files, wheel_key
 from torchkiln.build.labels import provenance_labels
@@ -46,6 +48,7 @@ class Builder:
 
     def read_metadata(self, plan: Plan, job: SourceJob, output: Path) -> None:
         """An isolated, pure-Python build skips the earlier steps, which may take an hour."""
+        job = replace(job, cuda=cuda_target(plan, job.source.step, job.source.options))
         if job.source.options.isolation and job.source.is_pure_python():
             with suppress(Failed):  # its backend may need a program that a step installs
                 return self.run_source_job(plan.variables_only(job.source.step), job, output)
@@ -95,9 +98,14 @@ class Builder:
         assert package.build, "only a source package is built"
         fetcher = Fetcher(self.site.settings, step.request)
         source = Source(fetcher, step, package.name, package.origin, bool(package.build.options))
-        job = SourceJob(source, "wheel", package.build.tools)
-        key = wheel_key(plan, step, package)
-        folder = fetcher.store.folder("built", key, partial(self.run_source_job, plan, job))
+        cuda = cuda_target(plan, step, source.options)
+        job = SourceJob(source, "wheel", package.build.tools, cuda=cuda)
+
+        def make(folder: Path) -> None:
+            self.run_source_job(plan, job, folder)
+            check_wheel(job, next(folder.glob("*.whl")))
+
+        folder = fetcher.store.folder("built", wheel_key(plan, step, package), make)
         return next(folder.glob("*.whl"))
 
 

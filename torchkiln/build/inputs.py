@@ -1,10 +1,12 @@
 """Hashes that decide whether anything needs doing."""
 
+from dataclasses import asdict
 from pathlib import Path
 
 from packaging.requirements import Requirement
 
 from torchkiln import bundled
+from torchkiln.build.cuda_target import cuda_target
 from torchkiln.build.dockerfile import render
 from torchkiln.build.plan import Plan, PlannedStep
 from torchkiln.build.tools import tools_identity
@@ -12,11 +14,14 @@ from torchkiln.formats.lock import LockedPackage, packages_after
 from torchkiln.hashing import hash_data, hash_file
 from torchkiln.lock.environment import name_of
 from torchkiln.spec.settings import Settings
+from torchkiln.spec.steps.pip import BuildOptions, PipStep
 from torchkiln.spec.steps.step import LockedStep
 from torchkiln.spec.variant import Variant
 
 # Mirrors and CA certificates affect how files are fetched, not what the image contains.
 NO_SITE = Settings.model_construct(ca_bundle=None)
+# Raise it when stored wheels must be built again, as when they have to pass a new check.
+_WHEEL_REVISION = 2
 
 
 def inputs_hash(plan: Plan) -> str:
@@ -28,6 +33,12 @@ def inputs_hash(plan: Plan) -> str:
             dockerfile.instructions,
             dockerfile.arguments,
             list(map(_files_identity, plan.steps)),
+            [
+                _cuda_identity(plan, step, package)
+                for step, section in plan.locked_steps
+                for package in section.added
+                if package.build
+            ],
             {name: hash_file(file) for name, file in recipe_files(plan.variant.where.root).items()},
             list(map(tools_identity, ("pip", "source", "recipes"))),
         ]
@@ -48,7 +59,9 @@ def wheel_key(plan: Plan, step: LockedStep, package: LockedPackage) -> str:
     others = [each for each in earlier.steps if not each.section]
     return hash_data(
         [
+            _WHEEL_REVISION,
             [earlier.base.digest, earlier.base.platform],
+            _cuda_identity(plan, step, package),
             package.model_dump(include={"origin", "build"}, exclude_defaults=True),
             {name: installed.get(name) for name in [*earlier.base.protected, *named]},
             [
@@ -75,6 +88,13 @@ def workspace_recipes(workspace: Path) -> list[Path]:
     folder = workspace / "recipes"
     is_bundled = (folder / "__main__.py").exists()  # in a checkout of torchkiln
     return [] if is_bundled else sorted(folder.glob("*.py"))
+
+
+def _cuda_identity(plan: Plan, step: LockedStep, package: LockedPackage) -> object:
+    takes_options = package.build and package.build.options
+    options = step.build if takes_options and isinstance(step, PipStep) else None
+    target = cuda_target(plan, step, options or BuildOptions())
+    return target and asdict(target)
 
 
 def _files_identity(planned: PlannedStep) -> object:

@@ -1,10 +1,11 @@
 """What a build consists of: a stage per ancestor, each step with its part of the lock."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from torchkiln.build.quoting import passed_texts
 from torchkiln.formats.lock import LockedBase, Section
+from torchkiln.spec.fleet import Fleet
 from torchkiln.spec.steps.step import LockedStep, Step
 from torchkiln.spec.variant import Variant
 
@@ -44,6 +45,8 @@ class Plan:
     variant: Variant
     base: LockedBase | None
     stages: list[Stage]
+    fleet: Fleet = field(default_factory=dict)
+    """The GPUs that source packages are compiled for."""
 
     @classmethod
     def of(cls, variant: Variant, base: LockedBase | None, sections: Sequence[Section]) -> "Plan":

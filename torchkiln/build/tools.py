@@ -28,7 +28,10 @@ _UV = {
 }
 _SCRIPTS = {
     "pip": ["install.py", "install_bytecode.py"],
-    "source": ["install.py", "install_bytecode.py", "build_source.py"],
+    "source": [
+        *("install.py", "install_bytecode.py"),
+        *("build_source.py", "build_cuda.py", "build_native.py"),
+    ],
     "recipes": ["install_recipes.py"],
 }
 

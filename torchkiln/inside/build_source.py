@@ -9,6 +9,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from build_cuda import gpu_variables, use_nvcc_wheel  # type: ignore[import-not-found]
+from build_native import wrap_compilers  # type: ignore[import-not-found]
 from install import install, remove_unrecorded_copy, uv  # type: ignore[import-not-found]
 from pyproject_hooks import BackendUnavailable, BuildBackendHookCaller
 
@@ -33,15 +35,22 @@ def main(folder: Path, output: Path) -> None:
     job = json.loads((folder / "job.json").read_text())
     shutil.copytree(folder / "source", SCRATCH / "source", symlinks=True)
     output.mkdir()
+    python = prepare_python(job["tools"], folder / "tools", job["isolated"])
     backend = BuildBackendHookCaller(
         str(SCRATCH / "source" / job["subdirectory"]),
         job["backend"],
         job["backend_path"],
-        python_executable=prepare_python(job["tools"], folder / "tools", job["isolated"]),
+        python_executable=python,
     )
     os.environ.update(job["env"])
+    if job["cuda"]:
+        use_nvcc_wheel(python)
+        for name, value in gpu_variables(**job["cuda"]).items():
+            print(f"torchkiln sets {name}={value}", flush=True)
+            os.environ[name] = value
     settings = job["config_settings"]
     if job["action"] == "wheel":
+        wrap_compilers()
         backend.build_wheel(str(output), settings)
         return
     asked = backend.get_requires_for_build_wheel(settings) if job["isolated"] else []

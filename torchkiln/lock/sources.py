@@ -3,8 +3,8 @@
 import json
 import shutil
 import tomllib
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import asdict, dataclass, field
+from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
@@ -67,6 +67,13 @@ class Source:
             self.unpack(folder := Path(scratch) / "source")
             return not any(file.suffix in _COMPILED for file in folder.rglob("*"))
 
+    def files(self) -> list[PurePosixPath]:
+        """Those of the project's own folder."""
+        with TemporaryDirectory(prefix="torchkiln-") as scratch:
+            self.unpack(folder := Path(scratch) / "source")
+            project = folder / (self.origin.subdirectory or "")
+            return sorted(PurePosixPath(file.relative_to(project)) for file in project.rglob("*"))
+
     def _apply(self, patch: Path, folder: Path) -> None:
         # Inside another repository, git would skip the patch silently.
         env = {"GIT_CEILING_DIRECTORIES": str(folder.parent)}
@@ -94,6 +101,16 @@ class Source:
 
 
 @dataclass(frozen=True)
+class CudaTarget:
+    """What `inside/build_cuda.py` chooses a build's variables from."""
+
+    fleet: list[str]
+    """The compute capabilities to compile for. If there are none, torch's own are taken."""
+    declared: list[str]
+    """The variables to leave alone, because the spec has decided them."""
+
+
+@dataclass(frozen=True)
 class SourceJob:
     """The work of `inside/build_source.py`."""
 
@@ -102,6 +119,7 @@ class SourceJob:
     tools: list[LockedPackage]
     provided: list[str] = field(default_factory=list)
     """The requirements that `tools` were resolved from."""
+    cuda: CudaTarget | None = None
 
     def write(self, folder: Path) -> None:
         (folder / "tools").mkdir(parents=True)
@@ -116,6 +134,7 @@ class SourceJob:
             "backend_path": system.get("backend-path"),
             "isolated": options.isolation,
             "env": options.env,
+            "cuda": asdict(self.cuda) if self.cuda else None,
             "config_settings": settings or None,
             "tools": [tool.name for tool in self.tools],
             "provided": self.provided,

@@ -46,7 +46,7 @@ def _locker(run: Run) -> Locker:
 
 def _build(locker: Locker, goal: Goal, variant: Variant, force: bool) -> None:
     services, site = locker.services, locker.services.site
-    plan = plan_of(variant, ensure_locks(locker, variant))
+    plan = plan_of(variant, ensure_locks(locker, variant), services.settings.fleet)
     tag = image_tag(variant, inputs := inputs_hash(plan))
     if not force and (config := site.engine.config(tag)):
         _write_dockerfile(services, plan)

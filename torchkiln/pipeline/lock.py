@@ -65,7 +65,7 @@ def lock_all(
 
     def lock(variant: Variant) -> list[Lock]:
         lineage = ensure_locks(locker, variant, upgrade, "refuse" if strict else "repeat")
-        note_needs(run.services, plan_of(variant, lineage))
+        note_needs(run.services, plan_of(variant, lineage, run.services.settings.fleet))
         return lineage
 
     locks = run.each(run.certifiable(), lock)

@@ -1,5 +1,7 @@
 """Reads the locks that a workspace has, and tells whether they are current."""
 
+from dataclasses import replace
+
 from torchkiln.build.base_images import base_image, defined_pin
 from torchkiln.build.ledger import Ledger
 from torchkiln.build.needs import store_entries
@@ -8,6 +10,7 @@ from torchkiln.engine import Engine
 from torchkiln.formats.lock import BasePin, Lock
 from torchkiln.lock.lockfile import checksum, lost_entry, read_lock
 from torchkiln.pipeline.services import Services
+from torchkiln.spec.fleet import Fleet
 from torchkiln.spec.variant import Variant
 
 
@@ -22,15 +25,16 @@ def current_locks(services: Services, variant: Variant) -> list[Lock]:
     return locks
 
 
-def plan_of(variant: Variant, locks: list[Lock]) -> Plan:
+def plan_of(variant: Variant, locks: list[Lock], fleet: Fleet | None = None) -> Plan:
     sections = [section for lock in locks for section in lock.sections]
-    return Plan.of(variant, locks[0].base if locks else None, sections)
+    return replace(Plan.of(variant, locks[0].base if locks else None, sections), fleet=fleet or {})
 
 
 def locked_plan(services: Services, variant: Variant) -> Plan | None:
     """None if a lock of the lineage is missing or stale."""
     locks = current_locks(services, variant)
-    return plan_of(variant, locks) if len(locks) == len(variant.lineage) else None
+    is_whole = len(locks) == len(variant.lineage)
+    return plan_of(variant, locks, services.settings.fleet) if is_whole else None
 
 
 def note_needs(services: Services, plan: Plan, image: str | None = None) -> None:

@@ -1,13 +1,14 @@
 """The `pip` step."""
 
 from functools import cached_property
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
 from torchkiln.parsing.validation import Strict
 from torchkiln.parsing.values import (
     SCALAR_OR_LIST,
+    WORDS,
     Text,
     Texts,
     Variables,
@@ -28,6 +29,8 @@ class BuildOptions(Strict):
     """Passed to the build backend, like pip's --config-settings."""
     patches: Texts = []
     """Files applied in order, like `patch -p1`."""
+    allow: Annotated[list[Literal["no-gpu-code", "native-cpu"]], WORDS, SCALAR_OR_LIST] = []
+    """Accepts a wheel without its CUDA code, or one that is compiled for the builder's CPU."""
 
 
 class PipStep(LockedStep):
