@@ -1,5 +1,6 @@
 """The workspace in examples/ builds from its locks."""
 
+import re
 import shutil
 
 import pytest
@@ -23,6 +24,25 @@ def test_a_cpp_extension_is_compiled_against_the_bases_torch(examples):
         "build", "--locked", "--image", "extension:cpu", "test", "--only", check, "--json"
     )
     assert statuses(finished) == ["passed"]
+
+
+@pytest.mark.cuda
+def test_its_kernel_is_compiled_for_the_fleet(kiln, run_in):
+    shutil.copytree(REPOSITORY / "examples/images", kiln.root / "images")
+    kiln.write("torchkiln.yaml", "fleet: [{gpu: A100, driver: 580}, {gpu: H100, driver: 580}]")
+    reader = "parent: extension\nvariants: {cuda: {}}\nsteps: [pip: nvidia-cuda-cuobjdump]"
+    kiln.spec(reader, "reader")
+
+    check = "extension/test_extension.py::test_the_operator_computes"
+    finished = kiln(
+        "build", "--locked", "--image", "extension:cuda", "test", "--only", check, "--json"
+    )
+    kiln("build", "--image", "reader")
+
+    assert statuses(finished) == ["passed"]
+    script = "cd /usr/local/lib/python3.11/dist-packages; nvidia/*/bin/cuobjdump -lelf kiln_ops*.so"
+    listing = run_in("torchkiln/reader:cuda", "sh", "-c", script)
+    assert set(re.findall(r"sm_\d+", listing)) == {"sm_80", "sm_90"}
 
 
 @pytest.mark.full
