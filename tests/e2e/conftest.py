@@ -10,9 +10,9 @@ import pytest
 from filelock import FileLock
 
 from tests.support.packages import serve_index
+from tests.support.registries import REGISTRIES
 from tests.support.workspace import REPOSITORY, Kiln
 from torchkiln.engine import Engine
-from torchkiln.machine.local_registry import LocalRegistry
 from torchkiln.machine.private_engine import PrivateEngine
 from torchkiln.pipeline.built import find_built
 from torchkiln.pipeline.services import Services
@@ -24,7 +24,7 @@ from torchkiln.spec.workspace import Workspace
 # The others build images of the same few names, so they must not run at the same time.
 BUILD_NO_SHARED_NAME = re.compile(
     r"launching/|workspace/|test_(any_image|examples|finding|gallery\.|gallery_launch|mirroring|"
-    r"old_torch|push_faults|registry_|released|rollback|runners|signing|training)"
+    r"old_torch|push_faults|referrers|registry_|released|rollback|runners|signing|training)"
 )
 
 
@@ -78,11 +78,17 @@ def run_in(docker):
 
 @pytest.fixture(scope="session")
 def registry(tmp_path_factory):
-    home = tmp_path_factory.mktemp("registry")
-    server = LocalRegistry(home)
-    yield server.start(first_port=0)
-    server.daemon.stop()
-    shutil.rmtree(home)
+    """Debian's; or with TEST_REGISTRY=crane, the other one for every test."""
+    start = REGISTRIES[os.environ.get("TEST_REGISTRY", "distribution")]
+    with start(tmp_path_factory.mktemp("registry")) as host:
+        yield host
+
+
+@pytest.fixture(scope="session", params=list(REGISTRIES))
+def either_registry(request, tmp_path_factory):
+    """The test runs once on each."""
+    with REGISTRIES[request.param](tmp_path_factory.mktemp("registry")) as host:
+        yield host
 
 
 @pytest.fixture(scope="session")

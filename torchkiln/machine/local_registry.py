@@ -47,7 +47,10 @@ class LocalRegistry:
             config = {
                 "version": "0.1",
                 "log": {"level": "warn", "accesslog": {"disabled": True}},
-                "storage": {"filesystem": {"rootdirectory": str(self.daemon.folder / "data")}},
+                "storage": {
+                    "filesystem": {"rootdirectory": str(self.daemon.folder / "data")},
+                    "delete": {"enabled": True},
+                },
                 "http": {"addr": f"127.0.0.1:{port}"},
             }
             write_atomically(self._config, json.dumps(config, indent=2))

@@ -76,10 +76,10 @@ class Connection:
         path: str,
         *,
         headers: Mapping[str, str] | None = None,
-        may_be_absent: bool = False,
+        tolerated: Collection[int] = (),
         **options: Any,
     ) -> requests.Response:
-        """Return a success, or a 404 where one may occur. An error never counts as absence."""
+        """Return a success, or an answer with a tolerated status, such as 404. Others raise."""
         if self._may_use_http:
             self._choose_scheme()
         url = urljoin(self._base_url, path)
@@ -93,7 +93,7 @@ class Connection:
         if response.status_code == 401 and response.url.startswith(f"{self._base_url}/"):
             self._authorization = authorization(self.host, response, self._send)
             response = send()
-        if response.ok or (may_be_absent and response.status_code == 404):
+        if response.ok or response.status_code in tolerated:
             return response
         denied = response.status_code in (401, 403)
         raise (Denied if denied else Rejected if response.status_code == 400 else Failed)(
@@ -102,11 +102,11 @@ class Connection:
             detail=response.text[:500],
         )
 
-    def pages(self, path: str, *, may_be_absent: bool = False) -> Iterator[requests.Response]:
+    def pages(self, path: str, *, tolerated: Collection[int] = ()) -> Iterator[requests.Response]:
         """A list, page by page. The first may be absent, but a later one must be there."""
         paths = [path]
         for each in paths:
-            response = self.request("GET", each, may_be_absent=may_be_absent and len(paths) == 1)
+            response = self.request("GET", each, tolerated=tolerated if len(paths) == 1 else ())
             yield response
             if (following := response.links.get("next", {}).get("url")) and following not in paths:
                 paths.append(following)

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, Self
 
@@ -27,24 +27,35 @@ class Layout(Store):
         return self._index.is_file()
 
     def tags(self) -> list[str]:
-        with self._well_formed("index.json"):
+        with self.well_formed("index.json"):
             return [tag for tag in map(_tag_of, self._entries()) if re.fullmatch(TAG, tag)]
 
     def manifest(self, version: str) -> Manifest | None:
         by_digest = re.fullmatch(DIGEST, version)
-        with self._well_formed("index.json"):
+        with self.well_formed("index.json"):
             for entry in self._entries():
                 if version == (entry["digest"] if by_digest else _tag_of(entry)):
                     return Manifest(self.blob(entry["digest"]), entry["mediaType"])
         return None
 
     def put_manifest(self, tag: str, manifest: Manifest) -> None:
-        entry = self.put_blob(manifest.media_type, manifest.content) | {"annotations": {_NAME: tag}}
-        with exclusive(self.folder / ".lock", str(self.folder)), self._well_formed("index.json"):
-            entries = [*(each for each in self._entries() if _tag_of(each) != tag), entry]
-            index = {"schemaVersion": 2, "mediaType": OCI_INDEX, "manifests": entries}
-            write_atomically(self.folder / "oci-layout", '{"imageLayoutVersion": "1.0.0"}\n')
-            write_atomically(self._index, json.dumps(index, indent=2) + "\n")
+        entry = self.put_blob(manifest.media_type, manifest.content)
+        if tag != manifest.digest:
+            entry["annotations"] = {_NAME: tag}
+        with exclusive(self.folder / ".lock", str(self.folder)), self.well_formed("index.json"):
+            others = (each for each in self._entries() if each != entry and _tag_of(each) != tag)
+            self._write_index([*others, entry])
+
+    def delete(self, digest: str, tags: Collection[str] = ()) -> None:
+        """A folder has no garbage collector, so the blobs that nothing else needs go too."""
+        if not self.manifest(digest):
+            return
+        with exclusive(self.folder / ".lock", str(self.folder)), self.well_formed("index.json"):
+            kept = [each for each in self._entries() if each["digest"] != digest]
+            unused = self._parts(digest).difference(*(self._parts(e["digest"]) for e in kept))
+            self._write_index(kept)
+            for each in unused:
+                self._path(each).unlink(missing_ok=True)
 
     def upload(self, blob: Blob, sibling: Self | None = None) -> None:
         path = self._path(blob.digest)
@@ -63,6 +74,17 @@ class Layout(Store):
         if not (path := self._path(digest)).is_file():
             raise Failed(f"{self.folder} lacks the blob {digest}.", "Mirror to a new folder.")
         return read_chunks(path)
+
+    def _parts(self, digest: str) -> set[str]:
+        """The manifest's own blob, and those that it names. An index's images have entries."""
+        data = json.loads(self.blob(digest))
+        named = [data["config"], *data["layers"]] if "config" in data else []
+        return {digest, *(self.sha256(each["digest"]) for each in named)}
+
+    def _write_index(self, entries: list[dict[str, Any]]) -> None:
+        index = {"schemaVersion": 2, "mediaType": OCI_INDEX, "manifests": entries}
+        write_atomically(self.folder / "oci-layout", '{"imageLayoutVersion": "1.0.0"}\n')
+        write_atomically(self._index, json.dumps(index, indent=2) + "\n")
 
     def _path(self, digest: str) -> Path:
         return self.folder / "blobs/sha256" / hex_of(digest)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from torchkiln.errors import Failed
 from torchkiln.reference import DIGEST, Reference
@@ -17,6 +17,7 @@ _ACCEPTED = (
     "application/vnd.docker.distribution.manifest.list.v2+json",
 )
 _UPLOAD_SESSIONS = 3
+_NO_REFERRERS_API = (400, 404, 406)  # the statuses that cosign takes to mean this
 
 
 class Repository(Store):
@@ -30,8 +31,8 @@ class Repository(Store):
     def tags(self) -> list[str]:
         tags: list[str] = []
         # An empty repository is a 404.
-        for response in self._connection.pages(f"{self._path}/tags/list", may_be_absent=True):
-            with self._well_formed("list of tags"):
+        for response in self._connection.pages(f"{self._path}/tags/list", tolerated=[404]):
+            with self.well_formed("list of tags"):
                 tags += map(str, response.json().get("tags") or []) if response.ok else []
         return tags
 
@@ -40,7 +41,7 @@ class Repository(Store):
             "GET",
             f"{self._path}/manifests/{version}",
             headers={"Accept": ", ".join(_ACCEPTED)},
-            may_be_absent=True,
+            tolerated=[404],
         )
         if not response.ok:
             return None
@@ -48,6 +49,22 @@ class Repository(Store):
         if re.fullmatch(DIGEST, version):
             self._check(manifest.digest, version)
         return manifest
+
+    def referrers(self, digest: str) -> list[dict[str, Any]] | None:
+        found: list[dict[str, Any]] = []
+        path = f"{self._path}/referrers/{digest}"
+        for response in self._connection.pages(path, tolerated=_NO_REFERRERS_API):
+            if not (response.ok and response.headers.get("Content-Type", "").startswith(OCI_INDEX)):
+                return None
+            with self.well_formed("list of referrers"):
+                found += response.json().get("manifests") or []
+        return found
+
+    def delete(self, digest: str, tags: Collection[str] = ()) -> None:
+        self._delete(self.sha256(digest))
+        for tag in tags:  # most registries have removed them with the digest, but crane's has not
+            if (present := self.manifest(tag)) and present.digest == digest:
+                self._delete(tag)
 
     def put_manifest(self, tag: str, manifest: Manifest) -> None:
         try:
@@ -70,13 +87,13 @@ class Repository(Store):
         if isinstance(donor, Repository) and donor.reference.host == self.reference.host:
             mount = {"mount": blob.digest, "from": donor.reference.repository}
         for remaining in reversed(range(_UPLOAD_SESSIONS)):
-            if request("HEAD", f"{self._path}/blobs/{blob.digest}", may_be_absent=True).ok:
+            if request("HEAD", f"{self._path}/blobs/{blob.digest}", tolerated=[404]).ok:
                 return
             try:
                 session = request("POST", f"{self._path}/blobs/uploads/", params=mount)
                 if mount and session.status_code == 201:
                     return
-                with self._well_formed("upload address"):
+                with self.well_formed("upload address"):
                     location = session.headers["Location"]
                 request(
                     "PUT",
@@ -90,6 +107,15 @@ class Repository(Store):
                 mount = {}
                 if not remaining:
                     raise
+
+    def _delete(self, version: str) -> None:
+        path = f"{self._path}/manifests/{version}"
+        if self._connection.request("DELETE", path, tolerated=[404, 405]).status_code == 405:
+            raise Failed(
+                f"{self.reference.host} does not allow deleting by the registry API.",
+                "Switch that on (`storage.delete.enabled` in distribution), or use the registry's "
+                "own tools. For the local registry, run `invoke down` and try again.",
+            )
 
     def _read(self, digest: str) -> Iterator[bytes]:
         return self._connection.download(f"{self._path}/blobs/{digest}")

@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -35,6 +35,11 @@ class Manifest:
     @property
     def data(self) -> dict[str, Any]:
         return dict(json.loads(self.content))
+
+    @property
+    def descriptor(self) -> dict[str, Any]:
+        """How another manifest names this one."""
+        return {"mediaType": self.media_type, "digest": self.digest, "size": len(self.content)}
 
 
 @dataclass(frozen=True)
@@ -72,7 +77,19 @@ class Store(ABC):
     def manifest(self, version: str) -> Manifest | None: ...
 
     @abstractmethod
-    def put_manifest(self, tag: str, manifest: Manifest) -> None: ...
+    def put_manifest(self, tag: str, manifest: Manifest) -> None:
+        """With the manifest's own digest as `tag`, it is stored without a tag."""
+
+    @abstractmethod
+    def delete(self, digest: str, tags: Collection[str] = ()) -> None:
+        """Remove a manifest, if it is there, and with it every tag that names it.
+
+        Some registries keep a tag unless it is among `tags`. One that names another digest stays.
+        """
+
+    def referrers(self, digest: str) -> list[dict[str, Any]] | None:
+        """The descriptors that the referrers API lists for it. None where there is no such API."""
+        return None
 
     @abstractmethod
     def upload(self, blob: Blob, sibling: Self | None = None) -> None:
@@ -86,10 +103,10 @@ class Store(ABC):
         if not (manifest := self.manifest(version)):
             return None
         index_digest = None
-        with self._well_formed(f"image under {version}"):
+        with self.well_formed(f"image under {version}"):
             if "manifests" in manifest.data:
                 index_digest = manifest.digest
-                chosen = self._sha256(self._choose(manifest, version, platform))
+                chosen = self.sha256(self._choose(manifest, version, platform))
                 if not (manifest := self.manifest(chosen)):
                     return None
             config = ImageConfig.from_blob(json.loads(self.blob(manifest.data["config"]["digest"])))
@@ -97,22 +114,22 @@ class Store(ABC):
         return RemoteImage(manifest, config, size, index_digest)
 
     def blob(self, digest: str) -> bytes:
-        return b"".join(self._chunks(self._sha256(digest), MAX_BYTES))
+        return b"".join(self._chunks(self.sha256(digest), MAX_BYTES))
 
     def blobs_of(self, manifest: Manifest) -> list[Blob]:
         """Its configuration and its layers. Nothing is read yet."""
-        with self._well_formed(f"manifest as {manifest.digest}"):
+        with self.well_formed(f"manifest as {manifest.digest}"):
             return list(map(self._described, [manifest.data["config"], *manifest.data["layers"]]))
 
     def artifact(self, tag: str) -> dict[str, Blob]:
         """Its files by media type. Nothing is read yet."""
         manifest = self.manifest(tag)
-        with self._well_formed(f"artifact under {tag}"):
+        with self.well_formed(f"artifact under {tag}"):
             layers = manifest.data["layers"] if manifest else []
             return {layer["mediaType"]: self._described(layer) for layer in layers}
 
     def artifact_file(self, tag: str, media_type: str) -> bytes:
-        with self._well_formed(f"artifact under {tag}"):
+        with self.well_formed(f"artifact under {tag}"):
             return self.blob(self.artifact(tag)[media_type].digest)
 
     def put_blob(self, media_type: str, content: bytes | Blob) -> dict[str, object]:
@@ -137,7 +154,7 @@ class Store(ABC):
             self.put_manifest(tag, Manifest(canonical_json(manifest), OCI_MANIFEST))
 
     def _described(self, descriptor: dict[str, Any]) -> Blob:
-        digest, size = self._sha256(descriptor["digest"]), int(descriptor["size"])
+        digest, size = self.sha256(descriptor["digest"]), int(descriptor["size"])
         return Blob(digest, size, partial(self._chunks, digest, size), self)
 
     def _chunks(self, digest: str, max_bytes: int) -> Iterator[bytes]:
@@ -167,7 +184,7 @@ class Store(ABC):
             f"It has none for {platform}." if platform else "Name one of them by its digest.",
         )
 
-    def _sha256(self, digest: str) -> str:
+    def sha256(self, digest: str) -> str:
         """A digest becomes part of an address or a path, so its form is checked."""
         if not re.fullmatch(DIGEST, digest):
             raise Failed(f"{self.reference} names a blob by {digest[:100]!r}, not by its SHA-256.")
@@ -179,7 +196,7 @@ class Store(ABC):
             raise Failed(cause, "Its storage, or a proxy before it, has changed the content.")
 
     @contextmanager
-    def _well_formed(self, what: str) -> Iterator[None]:
+    def well_formed(self, what: str) -> Iterator[None]:
         try:
             yield
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
