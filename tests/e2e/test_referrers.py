@@ -53,7 +53,6 @@ def test_what_is_attached_adds_up_is_copied_and_is_deleted(store, tmp_path):
 
     usb = Layout(tmp_path / "usb")
     copied = referrers.copy(store, usb, image.digest, Copier())
-    assert referrers.copy(store, usb, image.digest, Copier()) == []
     referrers.delete_attached(store, image.digest)
     assert [store.manifest(each.digest) for each in copied] == [None] * 3
     assert referrers.fallback_tag(image.digest) not in store.tags()

@@ -82,14 +82,15 @@ def test_from_the_settings_to_a_scanners_input(kiln, app, keys):
     assert {f.name for f in out.iterdir()} == {"certificate.json", "packages.json", "packages.txt"}
 
 
-def test_a_digest_gains_signatures_and_no_tag_is_rewritten(app, ours, theirs):
+def test_a_digest_gains_signatures_and_only_their_lists_are_rewritten(app, ours, theirs):
     reference = push(app, image := tiny_image(app)).reference
     with pytest.raises(Failed, match="It is not signed"):
         verify(app, reference, key=ours.public)
     for key in (ours, theirs):
         before = snapshot(app)
         [tag] = push(app, image, key=key).written
-        assert snapshot(app) == before | {tag: app.manifest(tag).digest}
+        lists = {name: digest for name, digest in snapshot(app).items() if name[:7] == "sha256-"}
+        assert snapshot(app) == before | lists | {tag: app.manifest(tag).digest}
         assert tag not in before
     for key in (ours, theirs):
         assert push(app, image, key=key).written == []

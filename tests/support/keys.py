@@ -1,4 +1,4 @@
-"""cosign, syft and key pairs, in an environment from which neither can leave this machine."""
+"""cosign, syft and key pairs, in an environment from which no program can leave this machine."""
 
 import os
 import subprocess

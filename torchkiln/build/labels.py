@@ -1,12 +1,15 @@
 """An image's OCI labels."""
 
+import os
 import shutil
 from datetime import UTC, datetime
 
-from torchkiln import processes
+from torchkiln import __version__, processes
 from torchkiln.credentials import without_userinfo
+from torchkiln.formats import provenance
 from torchkiln.formats.image import ImageConfig
 from torchkiln.formats.lock import LockedBase
+from torchkiln.hashing import hash_file
 from torchkiln.spec.variant import Variant
 
 _OCI = "org.opencontainers.image"
@@ -41,5 +44,27 @@ def provenance_labels(variant: Variant, base: ImageConfig | None) -> dict[str, s
         f"{_OCI}.revision": git("rev-parse", "HEAD"),
         f"{_OCI}.source": "" if remote.startswith(("/", ".", "file:")) else remote,
         BASE_CONTENT: base.content_id if base else "",
+        provenance.UNCOMMITTED: git("--no-optional-locks", "status", "--porcelain", ".") and "true",
+        provenance.LOCK: " ".join(map(_lock_of, variant.lineage)),
+        provenance.BUILDER_VERSION: __version__,
+        **_builder_labels(),
     }
     return {name: text for name, text in labels.items() if name not in variant.labels}
+
+
+def _lock_of(variant: Variant) -> str:
+    file = variant.lock_file
+    return f"{file.relative_to(variant.where.root).as_posix()}@sha256:{hash_file(file)}"
+
+
+def _builder_labels() -> dict[str, str]:
+    """The CI system that builds, if any. A person's machine is not named."""
+    env = os.environ.get
+    builder, run = "urn:torchkiln:builder:local", ""
+    if workflow := env("GITHUB_WORKFLOW_REF"):
+        server = env("GITHUB_SERVER_URL")
+        builder = f"{server}/{workflow}"
+        run = f"{server}/{env('GITHUB_REPOSITORY')}/actions/runs/{env('GITHUB_RUN_ID')}"
+    elif job := env("CI_JOB_URL"):  # GitLab
+        builder, run = f"{env('CI_PROJECT_URL')}/-/runners/{env('CI_RUNNER_ID')}", job
+    return {provenance.BUILDER: builder, provenance.RUN: run}

@@ -1,6 +1,6 @@
 """The certificate: an in-toto statement whose subject is an image's manifest digest."""
 
-from typing import Literal, Self
+from typing import Final, Literal, Self
 
 from pydantic import Field
 
@@ -9,6 +9,8 @@ from torchkiln.formats.levels import Level
 from torchkiln.formats.results import Hardware, Packages, Results, Waiver
 from torchkiln.hashing import canonical_json, hex_of
 
+STATEMENT_TYPE: Final = "https://in-toto.io/Statement/v1"
+PREDICATE_TYPE: Final = "urn:torchkiln:certificate:v1"
 MEDIA_TYPE = "application/vnd.in-toto+json"
 ARTIFACT_TYPE = "application/vnd.torchkiln.certificate.v1+json"
 SIGNATURE_TYPE = "application/vnd.dev.sigstore.bundle.v0.3+json"
@@ -56,9 +58,9 @@ class Statement(Record):
     @classmethod
     def about(cls, name: str, digest: str, certificate: Certificate) -> Self:
         return cls(
-            type="https://in-toto.io/Statement/v1",
+            type=STATEMENT_TYPE,
             subject=[Subject(name=name, digest={"sha256": hex_of(digest)})],
-            predicate_type="urn:torchkiln:certificate:v1",
+            predicate_type=PREDICATE_TYPE,
             predicate=certificate,
         )
 

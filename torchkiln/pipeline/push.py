@@ -25,6 +25,7 @@ from torchkiln.pipeline.references import repository_for
 from torchkiln.pipeline.run import Run
 from torchkiln.pipeline.services import Services
 from torchkiln.pipeline.stage import upload_built
+from torchkiln.publish.attestations import attest
 from torchkiln.publish.candidates import find_candidate
 from torchkiln.publish.gate import admit, certificate_for
 from torchkiln.publish.release import Release, write_release
@@ -133,6 +134,8 @@ def _baseline(submission: Submission, hardware: Hardware) -> Baseline | None:
 
 def _push_built(services: Services, goal: Goal, variant: Variant) -> Published:
     if verified := already_published(services, goal, variant):
+        if key := signing_key(services):  # an earlier version, or a killed push, attached none
+            attest(repository_for(services, variant.image), verified.image, verified.evidence, key)
         return Published(release_of(services, verified), verified.image.config)
     results = read_results(variant)
     built = require_built(services, variant, since="test" if results else "build")

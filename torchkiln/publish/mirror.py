@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from torchkiln.errors import Failed
 from torchkiln.publish import tags
 from torchkiln.publish.aliases import advance, named_by, point
+from torchkiln.publish.attestations import copy_attestations
 from torchkiln.publish.copying import Copier
 from torchkiln.publish.history import releases
 from torchkiln.publish.release import is_released
@@ -85,6 +86,7 @@ class Mirror:
         if not (is_there or is_released(self.target, tag, manifest.digest)):
             self.target.put_manifest(tag, manifest)
             self._result.written.append(tag)
+        copy_attestations(self.source, self.target, manifest.digest, self.copier)
         self._result.releases[tag] = manifest.digest
 
     def _copy_artifacts(self, names: list[str]) -> None:

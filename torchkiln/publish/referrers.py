@@ -4,22 +4,30 @@ A registry with the referrers API lists them itself. Elsewhere, and in a folder,
 the list, as an index under the tag sha256-HEX.
 """
 
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from torchkiln.errors import Failed
 from torchkiln.hashing import canonical_json
 from torchkiln.publish.copying import Copier
+from torchkiln.reference import DIGEST
 from torchkiln.registry import Blob, Manifest, Store
+from torchkiln.registry.connection import Rejected
 from torchkiln.registry.store import OCI_INDEX, OCI_MANIFEST
 
 
 class NotListed(Failed):
-    """The registry refused to rewrite the fallback tag, as it does where tags are immutable."""
+    """The registry takes no such manifest, or its tags are immutable and the list is one."""
 
 
 def fallback_tag(digest: str) -> str:
     return digest.replace(":", "-")
+
+
+def attestation_tag(digest: str) -> str:
+    return f"{fallback_tag(digest)}.att"
 
 
 def attached(store: Store, digest: str) -> list[Manifest]:
@@ -52,29 +60,55 @@ def prepare(
 def attach(store: Store, digest: str, manifests: Iterable[Manifest]) -> list[Manifest]:
     """Returns those that were new. They are listed in one write, which immutable tags allow."""
     known = {each.digest for each in attached(store, digest)}
-    new = [each for each in manifests if each.digest not in known]
+    new = [each for each in dict.fromkeys(manifests) if each.digest not in known]
     for manifest in new:
-        store.put_manifest(manifest.digest, manifest)
+        with _as_not_listed(store, manifest.digest):
+            store.put_manifest(manifest.digest, manifest)
     if new and store.referrers(digest) is None:
         _add_to_index(store, digest, new)
     return new
 
 
 def copy(source: Store, target: Store, digest: str, copier: Copier) -> list[Manifest]:
-    """Either store may have the API. Returns what the target lacked."""
-    # An index that another tool attached is no artifact of ours to take apart.
+    """Either store may have the API. Returns all that is attached."""
+    # An index that another tool attached has parts of its own, which are not ours to copy.
     manifests = [each for each in attached(source, digest) if "layers" in each.data]
     for manifest in manifests:
         copier.copy_blobs(source, target, manifest)
-    return attach(target, digest, manifests)
+    attach(target, digest, manifests)
+    return manifests
 
 
 def delete_attached(store: Store, digest: str) -> None:
-    """The list goes last, so that a second attempt finds what the first has left."""
+    """The lists go last, so that a second attempt finds what the first has left."""
     for manifest in attached(store, digest):
         store.delete(manifest.digest)
-    if index := store.manifest(tag := fallback_tag(digest)):
-        store.delete(index.digest, [tag])
+    for tag in (attestation_tag(digest), fallback_tag(digest)):
+        if listing := store.manifest(tag):
+            store.delete(listing.digest, [tag])
+
+
+def write_list(store: Store, tag: str, manifest: Manifest) -> None:
+    """These are the tags, besides an alias, that are written more than once."""
+    with _as_not_listed(store, tag):
+        store.put_manifest(tag, manifest)
+
+
+@contextmanager
+def _as_not_listed(store: Store, version: str) -> Iterator[None]:
+    try:
+        yield
+    except Failed as refusal:
+        if not re.fullmatch(DIGEST, version) and store.manifest(version):
+            cause = f"{store.reference.with_tag(version)} cannot be rewritten"
+            fix = "If the registry's tags are immutable, exempt sha256-* from that."
+        elif isinstance(refusal, Rejected):
+            cause = f"{store.reference} takes no attachments"
+            fix = "Have the registry allow OCI 1.1 artifacts and Sigstore's media types."
+        else:
+            raise
+        lost = "so other tools may miss the new signatures. `torchkiln verify` needs none of them."
+        raise NotListed(f"{cause}, {lost}", fix, detail=str(refusal)) from None
 
 
 def _listed(store: Store, digest: str) -> list[dict[str, Any]]:
@@ -86,21 +120,10 @@ def _listed(store: Store, digest: str) -> list[dict[str, Any]]:
 
 def _add_to_index(store: Store, digest: str, new: list[Manifest]) -> None:
     """Entries of deleted manifests are dropped, since registries refuse an index that has one."""
-    tag = fallback_tag(digest)
     manifests = {each.digest: each for each in [*attached(store, digest), *new]}
     entries = [_entry(manifests[each]) for each in sorted(manifests)]
     index = {"schemaVersion": 2, "mediaType": OCI_INDEX, "manifests": entries}
-    try:
-        store.put_manifest(tag, Manifest(canonical_json(index), OCI_INDEX))
-    except Failed as refusal:
-        if not store.manifest(tag):
-            raise
-        raise NotListed(
-            f"{store.reference.with_tag(tag)} cannot be rewritten, so cosign and other tools will "
-            "not find what was just attached to that digest.",
-            "If the registry's tags are immutable, exempt sha256-* from that.",
-            detail=refusal.cause,
-        ) from None
+    write_list(store, fallback_tag(digest), Manifest(canonical_json(index), OCI_INDEX))
 
 
 def _entry(manifest: Manifest) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from torchkiln.formats.certificate import Certificate
 from torchkiln.formats.levels import Level
 from torchkiln.publish import tags
 from torchkiln.publish.aliases import advance
+from torchkiln.publish.attestations import attest
 from torchkiln.publish.evidence import Evidence, attach, gather
 from torchkiln.publish.sbom import sbom_of
 from torchkiln.publish.signing import SigningKey
@@ -62,6 +63,11 @@ def write_release(
     if not was_released:
         store.put_manifest(release, image.manifest)
         written.append(release)
+    if key:
+        signed, _ = gather(
+            store, image, tags.Listing([*listing.tags, *written]).certificates(digest), public
+        )
+        attest(store, image, signed, key)
 
     named, note = None, None
     if alias:

@@ -124,8 +124,11 @@ class Store(ABC):
     def artifact(self, tag: str) -> dict[str, Blob]:
         """Its files by media type. Nothing is read yet."""
         manifest = self.manifest(tag)
-        with self.well_formed(f"artifact under {tag}"):
-            layers = manifest.data["layers"] if manifest else []
+        return self.files_of(manifest) if manifest else {}
+
+    def files_of(self, manifest: Manifest) -> dict[str, Blob]:
+        with self.well_formed(f"artifact as {manifest.digest}"):
+            layers = manifest.data.get("layers", [])
             return {layer["mediaType"]: self._described(layer) for layer in layers}
 
     def artifact_file(self, tag: str, media_type: str) -> bytes:

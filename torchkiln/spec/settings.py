@@ -76,6 +76,8 @@ class Settings(_Launchers):
     fleet: Fleet = {}
     signing_key: Text | None = None
     public_key: Text | None = None
+    keyless_identity: Text | None = None
+    keyless_issuer: Text = "https://token.actions.githubusercontent.com"
     transparency_log: bool = False
     sbom: bool = False
     jobs: PositiveInt = 1

@@ -1,0 +1,305 @@
+"""The real cosign, oras and kyverno find and accept a release's evidence, and nothing else's."""
+
+import base64
+import json
+import re
+import subprocess
+import textwrap
+import uuid
+
+import pytest
+
+from tests.support.keys import offline_signing
+from tests.support.programs import conda
+from tests.support.proxy import HANG_UP, ReferrersApi, immutable_tags, proxy_before
+from tests.support.released import extract_release
+from tests.support.small_base import pass_tests, remove_images, small_base  # noqa: F401
+from tests.support.tiny_images import certificate_of, push, tiny_image
+from tests.support.workspace import REPOSITORY
+from torchkiln.errors import Unavailable
+from torchkiln.formats.certificate import MEDIA_TYPE, PREDICATE_TYPE, SBOM_TYPE, SIGNATURE_TYPE
+from torchkiln.hashing import hash_file
+from torchkiln.publish import referrers
+from torchkiln.publish.signing import SigningKey
+from torchkiln.publish.tags import Listing
+from torchkiln.publish.verify import verify
+from torchkiln.reference import Reference
+from torchkiln.registry import Repository, connection
+
+MANUAL = (REPOSITORY / "docs/signing.md").read_text()
+CPU, GPU = "urn:torchkiln:level:cpu", "urn:torchkiln:level:gpu"
+OLD_PUSH = """
+import sys
+from torchkiln.formats.certificate import Certificate
+from torchkiln.publish.release import promote
+from torchkiln.publish.signing import SigningKey
+from torchkiln.reference import Reference
+from torchkiln.registry import Repository
+reference, certificate, key = sys.argv[1:]
+store = Repository(reference := Reference.parse(reference))
+certificate = Certificate.model_validate_json(certificate)
+image = store.image(reference.version)
+answer = promote(store, image, certificate, alias=True, key=SigningKey(key)).written
+"""
+
+
+@pytest.fixture(scope="module")
+def programs():
+    return conda("verifiers", ["oras=1", "kyverno-cli=1"])
+
+
+@pytest.fixture(scope="module")
+def keys(programs, tmp_path_factory):
+    with offline_signing(tmp_path_factory.mktemp("keys"), "ours", "theirs") as folder:
+        yield folder
+
+
+@pytest.fixture(scope="module")
+def ours(keys):
+    return SigningKey(str(keys / "ours.key"))
+
+
+@pytest.fixture(scope="module")
+def theirs(keys):
+    return SigningKey(str(keys / "theirs.key"))
+
+
+@pytest.fixture(scope="module")
+def cosign(keys):
+    """The statements of a type that it accepts; with no type, whether `cosign verify` passes."""
+
+    def ask(reference, kind=None, key="ours"):
+        command = ["verify-attestation", f"--type={kind}"] if kind else ["verify"]
+        trust = [f"--key={keys / key}.pub", "--insecure-ignore-tlog"]
+        finished = run("cosign", *command, *trust, reference)
+        if finished.returncode:
+            assert re.search("no signatures found|no matching|none of the att", finished.stderr)
+        if not kind:
+            return finished.returncode == 0
+        lines = map(json.loads, finished.stdout.splitlines())
+        return [json.loads(base64.b64decode(each["payload"])) for each in lines]
+
+    return ask
+
+
+@pytest.fixture
+def proxy(registry):
+    with proxy_before(registry) as server:
+        yield server
+
+
+def run(*command):
+    return subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=180)
+
+
+def app_at(host):
+    return Repository(Reference(host, f"{uuid.uuid4().hex[:8]}/app"))
+
+
+def prefix_of(store):
+    return store.reference.name.removesuffix("/app")
+
+
+@pytest.mark.parametrize("has_api", [False, True], ids=["tag to API", "API to tag"])
+def test_a_release_and_its_mirror(either_registry, kiln, programs, cosign, ours, has_api):
+    with proxy_before(either_registry, ReferrersApi()) as proxy:
+        hosts = [proxy.host, either_registry] if has_api else [either_registry, proxy.host]
+        app, mirror = map(app_at, hosts)
+        release, candidate = push(app, tiny_image(app), gpus=1, key=ours), tiny_image(app)
+        kiln("mirror", "--from", prefix_of(app), "--to", "./usb", "--image", "app")
+        kiln("mirror", "--from", "./usb", "--to", prefix_of(mirror))
+        certificate = json.loads(app.artifact_file(release.written[0], MEDIA_TYPE))
+
+        for store in (app, mirror):
+            alias, is_api = store.reference.with_tag("cpu"), store.reference.host == proxy.host
+            assert (referrers.fallback_tag(release.digest) in store.tags()) != is_api
+            assert cosign(alias)
+            assert cosign(alias, PREDICATE_TYPE) == [certificate]
+            found = run(programs / "oras", "discover", "--plain-http", "--format=json", alias)
+            listed = json.loads(found.stdout)["manifests"]
+            assert {each["artifactType"] for each in listed} == {SIGNATURE_TYPE}
+            assert {
+                each["annotations"]["dev.sigstore.bundle.predicateType"] for each in listed
+            } == {
+                "https://sigstore.dev/cosign/sign/v1",
+                "https://slsa.dev/provenance/v1",
+                *(PREDICATE_TYPE, CPU, GPU),
+            }
+        assert not cosign(release.reference, key="theirs")
+        assert not cosign(app.reference.with_digest(candidate.manifest.digest))
+
+
+def test_a_key_vouches_only_for_the_level_that_it_signed(registry, cosign, ours, theirs):
+    app = app_at(registry)
+    push(app, image := tiny_image(app), gpus=1, key=theirs)
+    push(app, image, gpus=2)
+    reference = push(app, image, key=ours).reference
+    assert [len(cosign(reference, kind)) for kind in (PREDICATE_TYPE, CPU, GPU)] == [1, 1, 0]
+    assert cosign(reference, GPU, key="theirs")
+
+    push(app, image, gpus=1, key=ours)
+    assert [len(cosign(reference, kind)) for kind in (PREDICATE_TYPE, CPU, GPU)] == [2, 1, 1]
+
+
+def test_nothing_is_attached_before_the_release_tag_and_all_before_the_alias(registry, proxy, ours):
+    """A push can die after any of its writes, so their order is what it can leave behind."""
+    app, written = app_at(proxy.host), []
+    image = tiny_image(app)
+    proxy.habit = lambda request: written.append(request.written_tag)
+    release = push(app, image, key=ours, sbom=True)
+
+    attached = referrers.attached(app, release.digest)
+    certificate, tag, *attachments, alias = filter(None, written)
+    assert (certificate[:5], tag, alias) == ("cert-", release.reference.tag, "cpu")
+    assert {each.digest for each in attached} < set(attachments)
+    [sbom] = [blob for each in attached if (blob := app.files_of(each).get(SBOM_TYPE))]
+    assert sbom.digest == verify(app, release.reference, key=ours.public).sbom.digest
+
+    written.clear()
+    push(app, image, key=ours, sbom=True)
+    assert not any(written)
+
+
+@pytest.mark.full
+def test_a_push_that_dies_at_any_write_is_completed(registry, proxy, cosign, ours, monkeypatch):
+    def die_at(number):
+        def habit(request):
+            if request.written_tag:
+                written.append(request.written_tag)
+            return HANG_UP if len(written) > number else None
+
+        written = []
+        return habit
+
+    monkeypatch.setattr(connection, "PAUSES", ())
+    for number in range(9):  # certificate, release, four attachments, two lists, alias
+        app = app_at(proxy.host)
+        proxy.habit = lambda request: None
+        image, proxy.habit = tiny_image(app), die_at(number)
+        with pytest.raises(Unavailable):
+            push(app, image, key=ours)
+        proxy.habit = lambda request: None
+        by_digest = app.reference.with_digest(image.manifest.digest)
+        assert Listing(app.tags()).releases or not cosign(by_digest)
+        push(app, image, key=ours)
+        assert len(cosign(by_digest, PREDICATE_TYPE)) == 1
+        assert len(app.manifest(referrers.attestation_tag(by_digest.digest)).data["layers"]) == 4
+
+
+@pytest.mark.parametrize("has_api", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_immutable_tags_lose_only_what_comes_later(proxy, cosign, ours, capsys, has_api):
+    immutable, api = immutable_tags(), ReferrersApi()
+    proxy.habit = lambda request: immutable(request) or (has_api and api(request))
+    app = app_at(proxy.host)
+    reference = push(app, image := tiny_image(app), key=ours, alias=False).reference
+    assert capsys.readouterr().err == ""
+    push(app, image, gpus=1, key=ours, alias=False)
+    assert "exempt sha256-*" in capsys.readouterr().err
+    assert verify(app, reference, "gpu", ours.public).authenticated
+    assert cosign(reference, CPU)
+    assert bool(cosign(reference, GPU)) == has_api
+
+
+def test_a_registry_that_takes_no_attachments_still_gets_the_release(proxy, ours, capsys):
+    proxy.habit = lambda r: (400, {}, b"no") if r.written_tag and b'"subject"' in r.body else None
+    app = app_at(proxy.host)
+    assert push(app, tiny_image(app), key=ours).alias == "cpu"
+    assert "takes no attachments" in capsys.readouterr().err
+
+
+def test_what_the_first_release_signed_verifies_and_gains_the_rest(
+    registry, cosign, ours, tmp_path
+):
+    app, old = app_at(registry), extract_release(tmp_path)
+    image = tiny_image(app)
+    reference = app.reference.with_digest(image.manifest.digest)
+    tag, *_ = old.ask(OLD_PUSH, reference, certificate_of(image).dump(), ours.source)
+    assert verify(app, reference, key=ours.public).authenticated
+    assert not cosign(reference)
+
+    assert push(app, image, key=ours).written == []
+    assert cosign(reference)
+    assert cosign(reference, PREDICATE_TYPE) == [json.loads(app.artifact_file(tag, MEDIA_TYPE))]
+
+
+def test_provenance_of_a_real_build_and_a_fresh_runner_restores_it(
+    kiln,
+    engine,
+    keys,
+    cosign,
+    repository_of,
+    small_base,  # noqa: F811
+):
+    def git(*arguments):
+        identity = ["-c", "user.name=Test", "-c", "user.email=test@example.com"]
+        return run("git", "-C", kiln.root, *identity, *arguments).stdout.strip()
+
+    name = f"provenance-{uuid.uuid4().hex[:8]}"
+    kiln.spec(f"base: {small_base}\ncertify: cpu\nsteps: [env: {{NAME: {name}}}]", name)
+    kiln.write(".gitignore", "build")
+    kiln("lock")
+    for command in ("init", "remote add origin https://example.com/x.git", "add .", "commit -m x"):
+        git(*command.split())
+    kiln.env |= {
+        "TORCHKILN_SIGNING_KEY": str(keys / "ours.key"),
+        "GITHUB_SERVER_URL": "https://example.com",
+        "GITHUB_WORKFLOW_REF": "o/r/.github/workflows/images.yml@refs/heads/main",
+        "GITHUB_REPOSITORY": "o/r",
+        "GITHUB_RUN_ID": "7",
+    }
+    try:
+        kiln("build")
+        pass_tests(kiln, engine, name)
+        [release] = kiln("push", "--json").json
+    finally:
+        remove_images(engine, name)
+
+    referrers.delete_attached(repository_of(kiln, name), release["digest"])
+    assert not cosign(release["reference"])
+    assert "already published" in kiln("build", "test", "push").err
+    [statement] = cosign(release["reference"], "slsaprovenance1")
+    build, details = map(statement["predicate"].get, ("buildDefinition", "runDetails"))
+    lock = f"images/{name}/default.lock.json"
+    assert build["externalParameters"]["image"] == f"{name}:default"
+    assert [tuple(each.values()) for each in build["resolvedDependencies"]] == [
+        ({"gitCommit": git("rev-parse", "HEAD")}, "source", "git+https://example.com/x.git"),
+        ({"sha256": kiln.lock(name).base.digest[7:]}, "base", small_base),
+        ({"sha256": hash_file(kiln.root / lock)}, "lock", lock),
+    ]
+    assert details["builder"]["id"] == f"https://example.com/{kiln.env['GITHUB_WORKFLOW_REF']}"
+    assert details["metadata"]["invocationId"] == "https://example.com/o/r/actions/runs/7"
+
+
+def test_the_manuals_kyverno_policy(registry, kiln, programs, keys, ours, theirs, cosign):
+    app, mirror = app_at(registry), app_at(registry)
+    push(app, image := tiny_image(app), variant="cpu-then-gpu", key=ours)
+    push(app, image, gpus=2, variant="cpu-then-gpu", key=ours)
+    push(app, tiny_image(app), variant="cpu", key=ours)
+    push(app, tiny_image(app), gpus=1, variant="other-key", key=theirs)
+    push(app, tiny_image(app), gpus=1, variant="unsigned")
+    revoked = push(app, tiny_image(app), gpus=1, variant="revoked", key=ours)
+    kiln("revoke", str(revoked.reference), "--reason=A test")
+    kiln("mirror", "--from", prefix_of(app), "--to", prefix_of(mirror), "--image", "app")
+    images = {tag: app.reference.with_tag(tag) for tag in Listing(app.tags()).aliases} | {
+        "revoked": revoked.reference,
+        "candidate": app.reference.with_digest(tiny_image(app).manifest.digest),
+        "mirrored": mirror.reference.with_tag("cpu-then-gpu"),
+    }
+
+    def admitted(revoked_digest):
+        [policy] = re.findall(r"```yaml\n(apiVersion: kyverno.*?)```", MANUAL, re.S)
+        pem = textwrap.indent((keys / "ours.pub").read_text(), " " * 26).strip()
+        policy = policy.replace("CONTENTS OF cosign.pub", pem)
+        policy = policy.replace("registry.example.com/team", registry)
+        policy = policy.replace("sha256:DIGEST OF A REVOKED RELEASE", revoked_digest)
+        files = kiln.write("policy.yaml", policy), "--resource", kiln.write("pods.yaml", pods)
+        said = run(programs / "kyverno", "apply", *files, "--registry").stdout
+        assert "error: 0" in said, said
+        return images.keys() - re.findall(r"default/Pod/(\S+) failed", said)
+
+    pod = "apiVersion: v1\nkind: Pod\nmetadata: {{name: {}}}\nspec:\n  containers: [{{name: c, image: '{}'}}]\n"
+    pods = "---\n".join(pod.format(*each) for each in images.items())
+    assert len(images) == 7
+    assert cosign(revoked.reference), "the manual says that it sees no revocation"
+    assert admitted("sha256:none") == {"cpu-then-gpu", "mirrored", "revoked"}
+    assert admitted(revoked.digest) == {"cpu-then-gpu", "mirrored"}
