@@ -35,6 +35,8 @@ RefusalCode = Literal[
     "partly-tested",
     "level-too-low",
     "too-slow",
+    "not-scanned",
+    "vulnerable",
     "mixed-results",
     "no-image-checks",
     "wrong-candidate",

@@ -23,7 +23,7 @@ from torchkiln.spec.workspace import Workspace
 
 # The others build images of the same few names, so they must not run at the same time.
 BUILD_NO_SHARED_NAME = re.compile(
-    r"launching/|workspace/|test_(any_image|examples|finding|gallery\.|gallery_launch|mirroring|"
+    r"launching/|workspace/|test_(any_image|audit|examples|finding|gallery\.|gallery_launch|mirroring|"
     r"old_torch|push_faults|referrers|registry_|released|rollback|runners|signing|standard_tools|training)"
 )
 

@@ -73,6 +73,7 @@ def test_the_right_check_names_the_fault(examined, name):
 
 def test_every_image_check_has_a_fault_here_or_in_test_certifying():
     elsewhere = {"packages-match-lock", "environment-is-as-declared"}
+    elsewhere.add("no-known-vulnerabilities")  # in workspace/test_vulnerability_gate.py
     assert {f.check for f in FAULTS.values()} | elsewhere == {*IMAGE_CHECKS, *OPTIONAL_IMAGE_CHECKS}
 
 

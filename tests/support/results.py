@@ -45,7 +45,12 @@ def results_on(gpus=0, content_id=CONTENT, **changes):
 def certificate_on(gpus, config, packages=None, **claims):
     """Of the image with this configuration, at the level that so many GPUs earn."""
     checks, recipes = results_on(gpus, config.content_id)
-    results = [checks.model_copy(update={"packages": packages}), recipes]
+    results = [
+        checks.model_copy(
+            update={"packages": packages, "waivers": list(claims.get("waivers", ()))}
+        ),
+        recipes,
+    ]
     return Certificate(
         platform=config.platform,
         content_id=config.content_id,

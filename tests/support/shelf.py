@@ -11,7 +11,19 @@ from torchkiln.registry.store import OCI_MANIFEST
 
 
 def shelve(
-    repository, variant, day, *, env=None, gpus=0, python=None, apt=None, arch="amd64", key=None
+    repository,
+    variant,
+    day,
+    *,
+    env=None,
+    gpus=0,
+    python=None,
+    apt=None,
+    arch="amd64",
+    key=None,
+    packages=None,
+    waivers=(),
+    alias=True,
 ):
     """Release an image that has no layers, and point the alias at it. Return its digest."""
     blob = {
@@ -29,17 +41,18 @@ def shelve(
     content = {"schemaVersion": 2, "mediaType": OCI_MANIFEST, "config": stored, "layers": []}
     manifest = Manifest(canonical_json(content), OCI_MANIFEST)
 
-    packages = Packages(python=python or {}, unlocked={}, apt_added=apt or {})
+    packages = packages or Packages(python=python or {}, unlocked={}, apt_added=apt or {})
     certificate = certificate_on(
         gpus,
         config,
         packages,
         image=repository.reference.repository.rpartition("/")[2],
         variant=variant,
+        waivers=waivers,
         base="cpu@sha256:" + "b" * 64,
         versions=config.gpu_stack,
     )
     attach(repository, manifest.digest, certificate, key, None)
-    for tag in (tags.release_tag(variant, config, manifest.digest), variant):
+    for tag in (tags.release_tag(variant, config, manifest.digest), *[variant] * alias):
         repository.put_manifest(tag, manifest)
     return manifest.digest

@@ -10,6 +10,7 @@ from torchkiln.formats.levels import Level
 from torchkiln.publish.history import PastRelease, releases
 from torchkiln.publish.signing import PublicKey
 from torchkiln.publish.tags import Listing, created
+from torchkiln.publish.verify import Verified
 from torchkiln.registry import Store
 
 
@@ -36,17 +37,23 @@ class Entry:
 
 
 def entries(
+    store: Store, listing: Listing, variant: str | None = None, key: PublicKey | None = None
+) -> Iterator[Entry]:
+    return (entry for entry, _ in verified_entries(store, listing, variant, key))
+
+
+def verified_entries(
     store: Store,
     listing: Listing,
     variant: str | None = None,
     key: PublicKey | None = None,
     queries: Sequence[PackageQuery] = (),
-) -> Iterator[Entry]:
+) -> Iterator[tuple[Entry, Verified | None]]:
     """Newest first, and read from the registry only as they are reached."""
     names = [alias for alias in listing.aliases if variant in (None, alias)]
     aliases = {name: found.digest for name in names if (found := store.manifest(name))}
     for release in releases(store, variant, key, listing):
-        yield _entry(release, aliases, queries)
+        yield _entry(release, aliases, queries), release.verified
 
 
 def _entry(release: PastRelease, aliases: dict[str, str], queries: Sequence[PackageQuery]) -> Entry:

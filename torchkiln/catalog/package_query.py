@@ -2,21 +2,23 @@
 
 import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import zip_longest
 from typing import Self
 
 from packaging.specifiers import InvalidSpecifier, Specifier
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
+from torchkiln.certify.vulnerabilities.components import apt_sources
 from torchkiln.errors import BadInput
 from torchkiln.formats.results import Packages
+from torchkiln.versions import debian_parts, dpkg_order
 
 _QUERY = re.compile(r"([A-Za-z0-9][A-Za-z0-9.+_-]*)(.*)")
 _CLAUSE = re.compile(r"(<[<=]?|>[>=]?|==?|!=|~=)v?([0-9][A-Za-z0-9.+:~!-]{0,200}(?:(?<=\.)\*)?)")
 _DPKG_SPELLINGS = {"<<": "<", ">>": ">", "=": "=="}
+_Holds = Callable[[str, str, str], bool]
 _ORDERS: dict[str, Callable[[int, int], bool]] = {
     "<": operator.lt,
     "<=": operator.le,
@@ -46,18 +48,37 @@ class PackageQuery:
 
     def found_in(self, packages: Packages) -> dict[str, str]:
         """The packages in the range, with their versions."""
-        python = {
-            name: version
-            for name, version in packages.python.items()
-            if canonicalize_name(name) == canonicalize_name(self.name)
-            and all(_python_holds(version, *clause) for clause in self.clauses)
+        return {
+            label: version
+            for label, version, holds in self._named_in(packages)
+            if all(holds(version, *clause) for clause in self.clauses)
         }
-        return python | {
-            f"{name} (apt)": version
-            for name, version in (packages.apt_added | packages.apt).items()
-            if name == self.name.lower()
-            and all(_debian_holds(version, *clause) for clause in self.clauses)
-        }
+
+    def is_named_in(self, packages: Packages) -> bool:
+        """In any version."""
+        return any(self._named_in(packages))
+
+    def _named_in(self, packages: Packages) -> Iterator[tuple[str, str, _Holds]]:
+        python, debian = canonicalize_name(self.name), self.name.lower()
+        for name, version in packages.python.items():
+            if canonicalize_name(name) == python:
+                yield name, version, _python_holds
+        for folder, copies in packages.details.vendored.items() if packages.details else ():
+            if python in copies:
+                yield f"{python} (in {folder})", copies[python], _python_holds
+        binaries = packages.apt_added | packages.apt
+        if debian in binaries:
+            yield f"{debian} (apt)", binaries[debian], _debian_holds
+        for version, built in apt_sources(packages).get(debian, {}).items():
+            if binaries.get(debian) != version:
+                yield f"{debian} (apt source of {', '.join(built)})", version, _debian_holds
+
+
+def names_in(packages: Packages) -> set[str]:
+    """All that a query could name."""
+    vendored = packages.details.vendored.values() if packages.details else ()
+    apt = packages.apt_added, packages.apt, apt_sources(packages)
+    return set(packages.python).union(*vendored, *apt)
 
 
 def _python_holds(version: str, sign: str, bound: str) -> bool:
@@ -78,30 +99,6 @@ def _debian_holds(version: str, sign: str, bound: str) -> bool:
         bound = bound.removesuffix(".*")
         release = re.split(r"[.+~-]", version if ":" in bound else version.split(":", 1)[-1])
         version = ".".join(release[: bound.count(".") + 1])
-    pairs = zip(_debian_parts(version), _debian_parts(bound), strict=True)
-    orders = (_dpkg_order(have, wanted) for have, wanted in pairs if wanted)
+    pairs = zip(debian_parts(version), debian_parts(bound), strict=True)
+    orders = (dpkg_order(have, wanted) for have, wanted in pairs if wanted)
     return _ORDERS[sign](next(filter(None, orders), 0), 0)
-
-
-def _debian_parts(version: str) -> tuple[str, str, str]:
-    epoch, _, rest = version.rpartition(":")
-    upstream, dash, revision = rest.rpartition("-")
-    return (epoch, upstream, revision) if dash else (epoch, rest, "")
-
-
-def _dpkg_order(one: str, other: str) -> int:
-    """By deb-version(7): runs of digits as numbers; else ~, then the end, letters, the rest."""
-
-    def runs(text: str) -> list[tuple[list[int], int]]:
-        return [
-            (
-                [-1 if c == "~" else ord(c) + 256 * (not c.isalpha()) for c in letters] + [0],
-                int(n or 0),
-            )
-            for letters, n in re.findall(r"([^0-9]*)([0-9]{0,100})", text)
-        ]
-
-    for ours, theirs in zip_longest(runs(one), runs(other), fillvalue=([0], 0)):
-        if ours != theirs:
-            return -1 if ours < theirs else 1
-    return 0

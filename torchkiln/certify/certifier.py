@@ -16,6 +16,7 @@ from torchkiln.certify.image.suite import ImageSuite
 from torchkiln.certify.recipe_suite import FindBaseline, RecipeSuite, recipes_job
 from torchkiln.certify.records import TestedImage
 from torchkiln.certify.results_files import add_to, read_results, store_in
+from torchkiln.certify.vulnerabilities.check import needs_new_scan
 from torchkiln.errors import BadInput
 from torchkiln.formats.checks import SPEED_GATE, is_image_check
 from torchkiln.formats.results import Packages, Results, SpecFacts, Suite
@@ -70,6 +71,7 @@ class Certifier:
             for each in stored
             if each.conditions == self._conditions(each.suite)
             and not (force or only or each.partial or each.failures or each.launcher)
+            and not needs_new_scan(self.site.settings, each)
         }
         if all(suite in done for suite in suites):
             terminal.say(f"{variant} has been tested")
@@ -102,7 +104,7 @@ class Certifier:
             self._image_suite.run(only, variant.output.folder),
             conditions=self._conditions("image"),
             spec=self._spec,
-            packages=self.packages,
+            packages=self._image_suite.detailed_packages,
             waivers=variant.waivers,
         )
 

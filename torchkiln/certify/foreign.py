@@ -33,7 +33,7 @@ def certify_foreign(
     recipes = [name for name in only if name not in checks]
     tested, results = TestedImage(suite.config.content_id, reference=reference), []
     if checks or not only:
-        results.append(tested.results(suite.run(checks, logs), packages=suite.packages))
+        results.append(tested.results(suite.run(checks, logs), packages=suite.detailed_packages))
     if any(each.failures for each in results) or (only and not recipes):
         return results
     with TemporaryDirectory(prefix="torchkiln-") as scratch:

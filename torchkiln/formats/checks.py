@@ -25,7 +25,9 @@ IMAGE_CHECKS = (
     "libraries-are-unambiguous",
     "no-secrets",
 )
+VULNERABILITY_GATE = "no-known-vulnerabilities"
 OPTIONAL_IMAGE_CHECKS = (
+    VULNERABILITY_GATE,
     "listed-modules-import",
     "fleet-driver-fits",
     "fleet-has-kernels",

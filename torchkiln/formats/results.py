@@ -69,6 +69,19 @@ class Check(Record):
         return f"{self.name} on {self.device}" if self.device else self.name
 
 
+class PackageDetails(Record):
+    """What advisories need to know, as `inside/package_details.py` reports it."""
+
+    os: str = ""
+    """As in `ubuntu 24.04`."""
+    apt_sources: dict[str, dict[str, list[str]]] = {}
+    """The apt packages that were built from each source package, by its name and version."""
+    vendored: dict[str, dict[str, str]] = {}
+    """The Python packages inside other packages or in other environments, by their folder."""
+    from_apt: list[str] = []
+    """The Python packages, and the folders of `vendored`, that apt installed."""
+
+
 class Packages(Document):
     format: str = "torchkiln.packages"
     version: int = 1
@@ -80,6 +93,9 @@ class Packages(Document):
     """The Python packages that `run` and `apt` steps added or changed."""
     apt_added: dict[str, str]
     apt: dict[str, str] = {}
+    details: PackageDetails | None = None
+    """None in the certificates of torchkiln's first release."""
+    base_details: PackageDetails | None = None
 
 
 class Floor(Record):

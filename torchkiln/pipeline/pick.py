@@ -3,14 +3,13 @@
 import csv
 import platform
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 
 from pydantic import BaseModel
 
 from torchkiln import processes
-from torchkiln.catalog.listing import Entry, entries
-from torchkiln.catalog.package_query import PackageQuery
+from torchkiln.catalog.listing import entries
 from torchkiln.catalog.pick import Choice, Constraints, choose
 from torchkiln.errors import BadInput, Failed, Unavailable, tail
 from torchkiln.formats.levels import Level
@@ -34,21 +33,11 @@ class _Flags(BaseModel):
     platform: Platform
 
 
-def catalog_of(run: Run, packages: Sequence[str], key: str | None) -> list[Entry]:
-    queries, trusted = list(map(PackageQuery.parse, packages)), public_key(run.services, key)
-    found = (
-        entry
-        for repository, listing, variant in _sources(run)
-        for entry in entries(repository, listing, variant, trusted, queries)
-    )
-    return list({(entry.repository, entry.tag): entry for entry in found}.values())
-
-
 def pick_for(run: Run, constraints: Constraints, key: str | None) -> Choice:
     trusted = public_key(run.services, key)
     variants = (
         entries(repository, listing, name, trusted)
-        for repository, listing, variant in _sources(run)
+        for repository, listing, variant in sources(run)
         for name in ([variant] if variant else _variants(listing))
     )
     return choose(variants, constraints)
@@ -105,7 +94,7 @@ def _gpus_here() -> list[dict[str, str]]:
     raise Unavailable("nvidia-smi names no GPU.", fix, detail=tail(outcome.output, 5))
 
 
-def _sources(run: Run) -> Iterator[tuple[Store, Listing, str | None]]:
+def sources(run: Run) -> Iterator[tuple[Store, Listing, str | None]]:
     """Each repository with its tags, and the variant that was asked for in it."""
     for name in dict.fromkeys(run.options.image or _all_names(run)):
         repository, reference = locate(run.services, name)

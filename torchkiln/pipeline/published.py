@@ -6,6 +6,7 @@ from functools import cache
 from torchkiln import terminal
 from torchkiln.build.inputs import image_tag, inputs_hash
 from torchkiln.certify.image.conditions import checks_hash
+from torchkiln.certify.vulnerabilities.check import passes_scan
 from torchkiln.errors import Failed, Unavailable
 from torchkiln.formats.levels import reaches
 from torchkiln.formats.results import Results
@@ -75,7 +76,9 @@ def _find(services: Services, goal: Goal, variant: Variant) -> Verified | None:
         return None  # the work is done instead, and `push` tells what is wrong with the registry
     # Tags are not signed, so trust only the image and its certificate.
     is_certified = any(
-        reaches(each.level, variant.certify) and checks in _checks_behind(each.results)
+        reaches(each.level, variant.certify)
+        and checks in _checks_behind(each.results)
+        and passes_scan(services.settings, each.results)
         for each in verified.certificates
     )
     return verified if is_certified and _inputs_of(verified.image) == inputs else None

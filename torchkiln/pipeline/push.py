@@ -8,6 +8,7 @@ from torchkiln import terminal
 from torchkiln.certify.image.conditions import checks_hash
 from torchkiln.certify.results_files import read_results
 from torchkiln.certify.speed import Baseline
+from torchkiln.certify.vulnerabilities.check import require_scan
 from torchkiln.certify.waivers import today
 from torchkiln.errors import Failed
 from torchkiln.files import write_atomically
@@ -76,6 +77,7 @@ def push(services: Services, submission: Submission) -> Published:
     level = admit(
         name, config.content_id, submission.checks, submission.min_level, results, today(), baseline
     )
+    require_scan(services.settings, name, results)
     repository = submission.repository()
     with terminal.progress(f"Pushing {name}") as report:
         image = submission.upload(repository, report)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from torchkiln.certify.image.conditions import checks_hash
 from torchkiln.certify.results_files import read_results
 from torchkiln.certify.verdict import judge
+from torchkiln.certify.vulnerabilities.check import needs_new_scan
 from torchkiln.engine import Engine
 from torchkiln.formats.levels import Level
 from torchkiln.pipeline.built import find_built, was_built
@@ -57,7 +58,9 @@ def _status(services: Services, variant: Variant) -> Status:
     status = replace(status, build="current", release=release)
     checks = checks_hash(variant, services.settings.fleet)
     if not results or any(
-        each.content_id != content_id or (each.suite == "image" and each.conditions != checks)
+        each.content_id != content_id
+        or (each.suite == "image" and each.conditions != checks)
+        or needs_new_scan(services.settings, each)
         for each in results
     ):
         return status

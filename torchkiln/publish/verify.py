@@ -37,7 +37,8 @@ class Verified:
 
     @property
     def packages(self) -> Packages | None:
-        return next((each.packages for each in self.certificates if each.packages), None)
+        listed = [each.packages for each in self.certificates if each.packages]
+        return max(listed, key=lambda each: each.details is not None, default=None)
 
     @property
     def sbom(self) -> Blob | None:

@@ -12,6 +12,7 @@ from torchkiln.formats.checks import (
     IMAGE_CHECKS,
     OPTIONAL_IMAGE_CHECKS,
     SPEED_GATE,
+    VULNERABILITY_GATE,
     is_waivable,
 )
 from torchkiln.parsing.validation import Null, Strict, problem, suggest
@@ -81,6 +82,9 @@ class WaiverSpec(Strict):
             if data.get("check") in ALL_OR_NOTHING:
                 cause = f"{data['check']} judges the image as a whole, so `only` can name nothing"
                 raise problem(cause, "Remove `only`.", key="only")
+        elif isinstance(data, dict) and data.get("check") == VULNERABILITY_GATE:
+            fix = "Add `only`, as in `only: [CVE-2025-32434]`."
+            raise problem(f"A waiver of {VULNERABILITY_GATE} has to name its advisories", fix)
         return data
 
 

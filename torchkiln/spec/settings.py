@@ -14,6 +14,7 @@ from torchkiln.parsing.values import AptMirror, Text, Words, matching
 from torchkiln.parsing.yaml_file import load_yaml
 from torchkiln.reference import Reference
 from torchkiln.spec.fleet import Fleet
+from torchkiln.spec.vulnerabilities import VulnerabilityPolicy
 
 FILE_NAMES = ("torchkiln.yaml", "torchkiln.yml")
 _CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "PIP_CERT")
@@ -80,6 +81,7 @@ class Settings(_Launchers):
     keyless_issuer: Text = "https://token.actions.githubusercontent.com"
     transparency_log: bool = False
     sbom: bool = False
+    vulnerabilities: VulnerabilityPolicy | None = None
     jobs: PositiveInt = 1
     build_cache: Prefix | None = None
     build_network: Text | None = None
@@ -107,4 +109,6 @@ def load_settings(root: Path) -> Settings:
     ca_bundle = settings.ca_bundle and root / settings.ca_bundle
     if ca_bundle and not ca_bundle.is_file():
         raise BadInput(f"The setting ca_bundle names {ca_bundle}, which is not a file.")
-    return settings.model_copy(update={"home": root / settings.home, "ca_bundle": ca_bundle})
+    policy = settings.vulnerabilities and settings.vulnerabilities.relative_to(root)
+    rooted = {"home": root / settings.home, "ca_bundle": ca_bundle, "vulnerabilities": policy}
+    return settings.model_copy(update=rooted)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from difflib import get_close_matches
 from itertools import groupby
 from typing import TYPE_CHECKING
 
@@ -13,7 +14,10 @@ from torchkiln.tasks.show_releases import as_data, listed, name_of, stack_of
 
 if TYPE_CHECKING:
     from torchkiln.catalog.listing import Entry
+    from torchkiln.pipeline.catalog import Catalog
     from torchkiln.pipeline.run import Run
+
+_MAX_HINTS = 5
 
 
 @kiln_task(
@@ -30,9 +34,10 @@ def catalog(
     json: bool = False,
 ) -> None:
     """List the published releases with their levels, hardware and versions. Pulls no layer."""
-    from torchkiln.pipeline.pick import catalog_of
+    from torchkiln.pipeline.catalog import catalog_of
 
-    everything = catalog_of(run, package, key)
+    found = catalog_of(run, package, key)
+    everything = found.entries
     shown = [entry for entry in everything if entry.packages or not package]
     if json:
         terminal.show_json(list(map(as_data, shown)))
@@ -45,8 +50,24 @@ def catalog(
         terminal.say("There are no releases. TORCHKILN_REGISTRY or --image says where to look.")
     elif package:
         terminal.say(f"Found in {len(shown)} of {len(everything)} releases.")
-        if unknown := [name_of(entry) for entry in everything if entry.packages is None]:
-            terminal.warn(f"No valid package list, so not searched: {', '.join(unknown)}")
+        _show_doubts(found)
+
+
+def _show_doubts(found: Catalog) -> None:
+    """All that could make an empty answer a false all-clear."""
+    for name in found.unknown_names:
+        typed = name.lower()
+        close = sorted(each for each in found.known_names if typed in each)[:_MAX_HINTS]
+        close = close or get_close_matches(typed, found.known_names, _MAX_HINTS)
+        hint = f" Similar names: {', '.join(close)}." if close else ""
+        terminal.warn(f"No release lists a package named {name}, in any version.{hint}")
+    if unknown := [name_of(entry) for entry in found.entries if entry.packages is None]:
+        terminal.warn(f"No valid package list, so not searched: {', '.join(unknown)}")
+    if partly := [name_of(entry) for entry in found.partly_searched if not entry.packages]:
+        terminal.warn(
+            "These may have it vendored or under one of apt's source names, "
+            f"which their certificates do not record: {', '.join(partly)}"
+        )
 
 
 def _row(entry: Entry) -> list[str]:

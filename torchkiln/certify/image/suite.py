@@ -18,18 +18,20 @@ from torchkiln.certify.image.expected import Expected, of_any_image, packages_of
 from torchkiln.certify.image.runner import run_testinfra
 from torchkiln.certify.image.secrets import check_secrets
 from torchkiln.certify.records import Stopwatch, SuiteRun
+from torchkiln.certify.vulnerabilities.check import check_vulnerabilities
 from torchkiln.certify.waivers import apply_waivers, expiry, today
 from torchkiln.credentials import redact
 from torchkiln.errors import BadInput
+from torchkiln.formats.checks import VULNERABILITY_GATE
 from torchkiln.formats.image import ImageConfig
 from torchkiln.formats.inventory import Inventory
 from torchkiln.formats.results import Check, Packages
-from torchkiln.lock.inventory import read_inventory
+from torchkiln.lock.inventory import read_details, read_inventory
 from torchkiln.lock.probes import CachedRunner
 from torchkiln.lock.protection import protected_packages
 from torchkiln.spec.variant import Variant
 
-_ON_THE_HOST = ("no-secrets", *FLEET_CHECKS)
+_ON_THE_HOST = ("no-secrets", VULNERABILITY_GATE, *FLEET_CHECKS)
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,16 @@ class ImageSuite:
     def packages(self) -> Packages:
         return packages_of(self.inventory, self._base_inventory, self.plan)
 
+    @cached_property
+    def detailed_packages(self) -> Packages:
+        """For results and certificates. A build does not wait for the details."""
+        engine, home, base = self.site.engine, self.site.settings.home, self.base
+        details = {
+            "details": read_details(engine, self.image, self.config, home),
+            "base_details": base and read_details(engine, base.image, base.config, home),
+        }
+        return self.packages.model_copy(update=details)
+
     @property
     def _variant(self) -> Variant | None:
         return self.plan.variant if self.plan else None
@@ -75,6 +87,11 @@ class ImageSuite:
         self, only: Sequence[str], logs: Path, report: Callable[[str], None]
     ) -> Iterator[Check]:
         engine, settings = self.site.engine, self.site.settings
+        # First, so that a missing database is found before minutes are spent on other checks.
+        if VULNERABILITY_GATE in only or (settings.vulnerabilities and not only):
+            report("scanning the packages for known vulnerabilities")
+            packages, own = self.detailed_packages, self._variant.waivers if self._variant else []
+            yield _timed(lambda: check_vulnerabilities(settings, packages, own, logs))
         inside = [name for name in only if name not in _ON_THE_HOST]
         if inside or not only:
             variant, log = self._variant, logs / "image-checks.log"

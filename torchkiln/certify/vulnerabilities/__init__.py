@@ -1,0 +1,1 @@
+"""Known vulnerabilities in a list of packages. osv-scanner matches versions to advisories."""

@@ -1,0 +1,87 @@
+"""Goes through the published releases for `catalog` and `audit`."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from torchkiln import terminal
+from torchkiln.catalog.audit import Audit, audit_releases
+from torchkiln.catalog.listing import Entry, verified_entries
+from torchkiln.catalog.package_query import PackageQuery, names_in
+from torchkiln.certify.vulnerabilities.findings import database_of
+from torchkiln.errors import BadInput
+from torchkiln.parsing.location import Location
+from torchkiln.parsing.validation import validate
+from torchkiln.pipeline.keys import public_key
+from torchkiln.pipeline.pick import sources
+from torchkiln.pipeline.run import Run
+from torchkiln.pipeline.services import Services
+from torchkiln.publish.verify import Verified
+from torchkiln.spec.vulnerabilities import VulnerabilityPolicy
+
+
+@dataclass
+class Catalog:
+    entries: list[Entry] = field(default_factory=list)
+    unknown_names: list[str] = field(default_factory=list)
+    """Those that were asked for, and that no release has in any version."""
+    known_names: set[str] = field(default_factory=set)
+    partly_searched: list[Entry] = field(default_factory=list)
+    """Their package lists have no vendored packages, and none of apt's source names."""
+
+
+def catalog_of(run: Run, packages: Sequence[str], key: str | None) -> Catalog:
+    queries = absent = list(map(PackageQuery.parse, packages))
+    catalog = Catalog()
+    for entry, verified in _releases(run, key, queries):
+        catalog.entries.append(entry)
+        if queries and verified and (listed := verified.packages):
+            absent = [query for query in absent if not query.is_named_in(listed)]
+            catalog.known_names |= names_in(listed) if absent else set()
+            catalog.partly_searched += [] if listed.details else [entry]
+    catalog.unknown_names = list(dict.fromkeys(query.name for query in absent))
+    return catalog
+
+
+def audit_of(run: Run, policy: VulnerabilityPolicy, key: str | None) -> Audit:
+    with terminal.progress("Auditing the releases"):
+        database = database_of(policy, run.services.settings.home)
+        return audit_releases(_releases(run, key, with_lost_aliases=True), database, policy)
+
+
+def policy_of(services: Services, **flags: object) -> VulnerabilityPolicy:
+    """The setting, with the flags that were given in place of its keys."""
+    setting = services.settings.vulnerabilities
+    values = (setting.model_dump() if setting else {}) | {k: v for k, v in flags.items() if v}
+    if "database" not in values:
+        fix = "Pass --database, or set `vulnerabilities: {database: FOLDER}` in torchkiln.yaml."
+        raise BadInput("An audit needs a vulnerability database.", fix)
+    try:
+        policy = validate(VulnerabilityPolicy, values, Location(services.root, services.root))
+    except BadInput as error:
+        raise BadInput(error.cause, error.fix) from None
+    return policy.relative_to(Path.cwd())
+
+
+def _releases(
+    run: Run,
+    key: str | None,
+    queries: Sequence[PackageQuery] = (),
+    *,
+    with_lost_aliases: bool = False,
+) -> Iterator[tuple[Entry, Verified | None]]:
+    """Each once, though --image may name it twice. A lost alias is one that names no release."""
+    trusted, seen = public_key(run.services, key), set()
+    for repository, listing, variant in sources(run):
+        name = repository.reference.name
+        lost = {
+            alias for alias in listing.aliases if with_lost_aliases and variant in (None, alias)
+        }
+        for entry, verified in verified_entries(repository, listing, variant, trusted, queries):
+            lost -= {*entry.aliases}
+            if (name, entry.tag) not in seen:
+                seen.add((name, entry.tag))
+                yield entry, verified
+        for alias in sorted(alias for alias in lost if (name, alias) not in seen):
+            seen.add((name, alias))
+            yield Entry(name, alias, alias, "invalid", "it names no release", aliases=[alias]), None

@@ -1,0 +1,43 @@
+"""The order of Debian's versions and of Python's."""
+
+import re
+from itertools import zip_longest
+
+from packaging.version import InvalidVersion, Version
+
+
+def compare_python(one: str, other: str) -> int:
+    """Negative if `one` is the older. What is no valid version is ordered as dpkg would."""
+    try:
+        return (Version(one) > Version(other)) - (Version(one) < Version(other))
+    except InvalidVersion:
+        return compare_debian(one, other)
+
+
+def compare_debian(one: str, other: str) -> int:
+    return next(filter(None, map(dpkg_order, debian_parts(one), debian_parts(other))), 0)
+
+
+def debian_parts(version: str) -> tuple[str, str, str]:
+    """The epoch, the upstream version and the revision."""
+    epoch, _, rest = version.rpartition(":")
+    upstream, dash, revision = rest.rpartition("-")
+    return (epoch, upstream, revision) if dash else (epoch, rest, "")
+
+
+def dpkg_order(one: str, other: str) -> int:
+    """By deb-version(7): runs of digits as numbers; else ~, then the end, letters, the rest."""
+
+    def runs(text: str) -> list[tuple[list[int], int]]:
+        return [
+            (
+                [-1 if c == "~" else ord(c) + 256 * (not c.isalpha()) for c in letters] + [0],
+                int(n or 0),
+            )
+            for letters, n in re.findall(r"([^0-9]*)([0-9]{0,100})", text)
+        ]
+
+    for ours, theirs in zip_longest(runs(one), runs(other), fillvalue=([0], 0)):
+        if ours != theirs:
+            return -1 if ours < theirs else 1
+    return 0
