@@ -32,7 +32,7 @@ jobs:
       fail-fast: false
       matrix:
         include: ${{ fromJSON(needs.plan.outputs.variants) }}
-    permissions: {contents: read}
+    permissions: {contents: read, id-token: write} # only its job `publish` takes the token
     uses: ./.github/workflows/variant.yml
     secrets: inherit
     with:

@@ -4,6 +4,7 @@ import http.client
 import json
 import ssl
 import subprocess
+import uuid
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs
@@ -137,7 +138,8 @@ def private_ca(folder):
 
     def issue(name, *options):
         key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1", "-nodes"]
-        files = ["-keyout", f"{name}.key", "-out", f"{name}.crt", "-subj", f"/CN={name}"]
+        subject = f"/CN={name} {uuid.uuid4().hex}"  # OpenSSL looks a CA up by its name
+        files = ["-keyout", f"{name}.key", "-out", f"{name}.crt", "-subj", subject]
         command = [from_debian("openssl"), "req", "-x509", *key, *files, *options]
         subprocess.run(command, cwd=folder, check=True, capture_output=True, timeout=60)
 

@@ -5,6 +5,7 @@ import re
 import subprocess
 
 import pytest
+from packaging.version import Version
 
 from tests.support.programs import conda
 from tests.support.workflows import FOLDER, WORKFLOWS
@@ -38,13 +39,22 @@ def test_a_pull_request_reaches_no_secret_and_no_runner_of_ours():
 
 def test_only_the_job_that_opens_a_pull_request_may_write_and_it_runs_no_command():
     assert all(each["permissions"] == {} for each in WORKFLOWS.values())
-    writers = [name for name, job in JOBS.items() if job["permissions"] != {"contents": "read"}]
+    signs = {"contents": "read", "id-token": "write"}
+    others = {name: job for name, job in JOBS.items() if job["permissions"] != {"contents": "read"}}
+    writers = [name for name, job in others.items() if job["permissions"] != signs]
+    assert others.keys() - writers == {"images/variant", "variant/publish"}
     assert writers == ["bump/propose"]
     assert not any("run" in step for step in JOBS["bump/propose"]["steps"])
 
 
 def test_only_publishing_has_the_signing_key():
     assert [name for name, job in JOBS.items() if "COSIGN_KEY" in str(job)] == ["variant/publish"]
+
+
+def test_cosign_is_one_that_checks_a_keys_signature_offline():
+    installs = [step for step in STEPS if "cosign-installer" in step.get("uses", "")]
+    assert len(installs) == 3
+    assert all(Version(step["with"]["cosign-release"]) >= Version("3.0.4") for step in installs)
 
 
 def test_a_step_is_one_plain_command_or_a_pinned_action():

@@ -84,8 +84,8 @@ def delete_attached(store: Store, digest: str) -> None:
     for manifest in attached(store, digest):
         store.delete(manifest.digest)
     for tag in (attestation_tag(digest), fallback_tag(digest)):
-        if listing := store.manifest(tag):
-            store.delete(listing.digest, [tag])
+        if named := store.digest(tag):
+            store.delete(named, [tag])
 
 
 def write_list(store: Store, tag: str, manifest: Manifest) -> None:
@@ -99,7 +99,7 @@ def _as_not_listed(store: Store, version: str) -> Iterator[None]:
     try:
         yield
     except Failed as refusal:
-        if not re.fullmatch(DIGEST, version) and store.manifest(version):
+        if not re.fullmatch(DIGEST, version) and store.digest(version):
             cause = f"{store.reference.with_tag(version)} cannot be rewritten"
             fix = "If the registry's tags are immutable, exempt sha256-* from that."
         elif isinstance(refusal, Rejected):

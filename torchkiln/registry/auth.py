@@ -44,6 +44,10 @@ def authorization(
     return f"Bearer {conceal(token)}" if response.ok and isinstance(token, str) else None
 
 
+def is_bearer(header: str | None) -> bool:
+    return (header or "").lower().startswith("bearer ")
+
+
 def _login(host: str) -> dict[str, str]:
     try:
         login = docker.auth.load_config().resolve_authconfig(host) or {}

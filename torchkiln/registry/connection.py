@@ -13,7 +13,8 @@ import requests
 from torchkiln import interruption
 from torchkiln.errors import Failed, Unavailable
 from torchkiln.reference import address_of, may_speak_http
-from torchkiln.registry.auth import authorization
+from torchkiln.registry.auth import authorization, is_bearer
+from torchkiln.registry.trust import TrustAdapter, private_cas
 
 MAX_BYTES = 32_000_000  # of what is held in memory; layers and SBOMs are streamed
 CHUNK_BYTES = 1 << 20
@@ -24,6 +25,7 @@ _LONGEST_PAUSE = 30
 _SLOWEST_STORAGE = 10e6  # bytes a second: a registry is silent while it stores an upload
 _TRANSIENT = {408, 429, 500, 502, 503, 504}
 _TRY_AGAIN = "See that it runs and that this machine reaches it, then try again."
+_SLOW_DOWN = "It limits requests. Wait, run `docker login` for a higher limit, or set `mirrors`."
 
 
 class Denied(Failed):
@@ -65,10 +67,9 @@ class Connection:
         self.host = host
         self._base_url = f"https://{address_of(host)}"
         self._may_use_http = may_speak_http(host, insecure)
-        docker_ca = Path("/etc/docker/certs.d") / host / "ca.crt"
-        self._verify = str(docker_ca) if docker_ca.is_file() else ca_bundle and str(ca_bundle)
         self._authorization: str | None = None
         self._session = _Session()
+        self._session.mount("https://", TrustAdapter(private_cas(host, ca_bundle)))
 
     def request(
         self,
@@ -89,8 +90,16 @@ class Connection:
             login = {"Authorization": self._authorization if ours else None}
             return self._send(method, url, headers={**(headers or {}), **login}, **options)
 
+        def is_challenge() -> bool:
+            return response.status_code == 401 and response.url.startswith(f"{self._base_url}/")
+
         response = send()
-        if response.status_code == 401 and response.url.startswith(f"{self._base_url}/"):
+        challenge = response.headers.get("WWW-Authenticate")
+        if is_challenge() and is_bearer(self._authorization) and not is_bearer(challenge):
+            # Harbor names its token service only to a request that has no token, not a stale one.
+            self._authorization = None
+            response = send()
+        if is_challenge():
             self._authorization = authorization(self.host, response, self._send)
             response = send()
         if response.ok or response.status_code in tolerated:
@@ -135,9 +144,7 @@ class Connection:
         self._may_use_http = False
         try:
             timeout = CONNECT_SECONDS, SILENCE_SECONDS
-            self._session.head(
-                f"{self._base_url}/v2/", timeout=timeout, verify=self._verify or True
-            )
+            self._session.head(f"{self._base_url}/v2/", timeout=timeout)
         except requests.RequestException as error:
             if "CERTIFICATE_VERIFY_FAILED" not in str(error):
                 self._base_url = f"http://{self.host}"
@@ -147,10 +154,9 @@ class Connection:
     ) -> requests.Response:
         storing = len(options.get("data") or ()) / _SLOWEST_STORAGE
         options["timeout"] = CONNECT_SECONDS + storing, SILENCE_SECONDS + storing
-        options["verify"] = self._verify or True
         for pause in (*PAUSES, None):
             interruption.check()
-            asked = ""
+            asked, said = "", ""
             try:
                 response = self._session.request(method, url, stream=True, **options)
                 if not (streamed and response.ok):
@@ -158,7 +164,7 @@ class Connection:
                 if response.status_code not in _TRANSIENT:
                     return response
                 reason = f"HTTP {response.status_code}"
-                asked = response.headers.get("Retry-After", "")
+                asked, said = response.headers.get("Retry-After", ""), response.text[:500]
             except requests.RequestException as error:
                 reason = _reason(error)
                 if (found := re.search(r"\[SSL[^(]+", str(error))) and "EOF" not in found[0]:
@@ -166,7 +172,9 @@ class Connection:
                     raise self._unavailable(url, found[0].strip(), fix) from None
             if pause is not None:
                 time.sleep(min(int(asked), _LONGEST_PAUSE) if asked.isdecimal() else pause)
-        raise self._unavailable(url, reason)
+        raise self._unavailable(
+            url, reason, _SLOW_DOWN if reason == "HTTP 429" else _TRY_AGAIN, said
+        )
 
     def _read_whole(self, response: requests.Response) -> None:
         content = bytearray()
@@ -177,11 +185,15 @@ class Connection:
                 raise Failed(f"{self.host} sent more than {MAX_BYTES:,} bytes in one response.")
         response._content = bytes(content)  # requests has no limit of its own
 
-    def _unavailable(self, url: str, reason: str, fix: str = _TRY_AGAIN) -> Unavailable:
+    def _unavailable(
+        self, url: str, reason: str, fix: str = _TRY_AGAIN, said: str = ""
+    ) -> Unavailable:
         """Shows only the URL's host, because a signed URL is a credential."""
         host = urlsplit(url).netloc
         via = f" at {host}" if host and host != self.host else ""
-        return Unavailable(f"The registry {self.host} does not respond{via}: {reason}.", fix)
+        return Unavailable(
+            f"The registry {self.host} does not respond{via}: {reason}.", fix, detail=said
+        )
 
 
 def _reason(error: requests.RequestException) -> str:

@@ -5,6 +5,8 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, Self
 
+import requests
+
 from torchkiln.errors import Failed
 from torchkiln.reference import DIGEST, Reference
 from torchkiln.registry.connection import Connection, Upload
@@ -17,6 +19,7 @@ _ACCEPTED = (
     "application/vnd.docker.distribution.manifest.list.v2+json",
 )
 _UPLOAD_SESSIONS = 3
+_NO_SUCH_PAGE = (400, 404, 405)  # a registry may take only its own tokens as `last`
 _NO_REFERRERS_API = (400, 404, 406)  # the statuses that cosign takes to mean this
 
 
@@ -27,28 +30,34 @@ class Repository(Store):
         self.reference = Reference(reference.host, reference.repository)
         self._connection = Connection(reference.host, insecure, ca_bundle)
         self._path = f"/v2/{reference.repository}"
+        self._seen: dict[str, Manifest] = {}
 
     def tags(self) -> list[str]:
-        tags: list[str] = []
         # An empty repository is a 404.
-        for response in self._connection.pages(f"{self._path}/tags/list", tolerated=[404]):
-            with self.well_formed("list of tags"):
-                tags += map(str, response.json().get("tags") or []) if response.ok else []
-        return tags
+        pages = self._connection.pages(f"{self._path}/tags/list", tolerated=[404])
+        return [tag for response in pages for tag in self._tags_in(response)]
+
+    def tags_starting(self, prefix: str) -> list[str]:
+        """Quay caches each page of tags by where it begins, so this one is likely to be fresh."""
+        path, page = f"{self._path}/tags/list", {"last": prefix}
+        response = self._connection.request("GET", path, params=page, tolerated=_NO_SUCH_PAGE)
+        return [tag for tag in self._tags_in(response) if tag.startswith(prefix)]
+
+    def digest(self, version: str) -> str | None:
+        if not (response := self._ask_for("HEAD", version)).ok:
+            return None
+        named = response.headers.get("Docker-Content-Digest", "")
+        if re.fullmatch(DIGEST, named):
+            return named
+        manifest = self._download(version)  # the header is optional
+        return manifest.digest if manifest else None
 
     def manifest(self, version: str) -> Manifest | None:
-        response = self._connection.request(
-            "GET",
-            f"{self._path}/manifests/{version}",
-            headers={"Accept": ", ".join(_ACCEPTED)},
-            tolerated=[404],
-        )
-        if not response.ok:
-            return None
-        manifest = Manifest(response.content, response.headers.get("Content-Type", OCI_MANIFEST))
-        if re.fullmatch(DIGEST, version):
-            self._check(manifest.digest, version)
-        return manifest
+        """Docker Hub counts a GET as a pull, and not a HEAD. So a second look only asks."""
+        if version not in self._seen:
+            return self._download(version)
+        digest = self.digest(version)
+        return (self._seen.get(digest) or self._download(version)) if digest else None
 
     def referrers(self, digest: str) -> list[dict[str, Any]] | None:
         found: list[dict[str, Any]] = []
@@ -63,7 +72,7 @@ class Repository(Store):
     def delete(self, digest: str, tags: Collection[str] = ()) -> None:
         self._delete(self.sha256(digest))
         for tag in tags:  # most registries have removed them with the digest, but crane's has not
-            if (present := self.manifest(tag)) and present.digest == digest:
+            if self.digest(tag) == digest:
                 self._delete(tag)
 
     def put_manifest(self, tag: str, manifest: Manifest) -> None:
@@ -77,8 +86,9 @@ class Repository(Store):
         except Failed:
             # Where tags are immutable, the second of two equal writes is refused: a retry after
             # a lost response, or another push of the same image.
-            if not (present := self.manifest(tag)) or present.digest != manifest.digest:
+            if self.digest(tag) != manifest.digest:
                 raise
+        self._seen |= {tag: manifest, manifest.digest: manifest}
 
     def upload(self, blob: Blob, sibling: Self | None = None) -> None:
         request = self._connection.request
@@ -87,7 +97,7 @@ class Repository(Store):
         if isinstance(donor, Repository) and donor.reference.host == self.reference.host:
             mount = {"mount": blob.digest, "from": donor.reference.repository}
         for remaining in reversed(range(_UPLOAD_SESSIONS)):
-            if request("HEAD", f"{self._path}/blobs/{blob.digest}", tolerated=[404]).ok:
+            if self._has_blob(blob.digest):
                 return
             try:
                 session = request("POST", f"{self._path}/blobs/uploads/", params=mount)
@@ -107,6 +117,28 @@ class Repository(Store):
                 mount = {}
                 if not remaining:
                     raise
+
+    def _ask_for(self, method: str, version: str) -> requests.Response:
+        path, accept = f"{self._path}/manifests/{version}", {"Accept": ", ".join(_ACCEPTED)}
+        return self._connection.request(method, path, headers=accept, tolerated=[404])
+
+    def _download(self, version: str) -> Manifest | None:
+        if not (response := self._ask_for("GET", version)).ok:
+            return None
+        manifest = Manifest(response.content, response.headers.get("Content-Type", OCI_MANIFEST))
+        if re.fullmatch(DIGEST, version):
+            self._check(manifest.digest, version)
+        self._seen |= {version: manifest, manifest.digest: manifest}
+        return manifest
+
+    def _tags_in(self, response: requests.Response) -> list[str]:
+        with self.well_formed("list of tags"):
+            return list(map(str, response.json().get("tags") or [])) if response.ok else []
+
+    def _has_blob(self, digest: str) -> bool:
+        """Quay denies this until an upload asks to push, which is what makes the repository."""
+        path = f"{self._path}/blobs/{digest}"
+        return self._connection.request("HEAD", path, tolerated=[401, 403, 404]).ok
 
     def _delete(self, version: str) -> None:
         path = f"{self._path}/manifests/{version}"

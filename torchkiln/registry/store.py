@@ -87,6 +87,15 @@ class Store(ABC):
         Some registries keep a tag unless it is among `tags`. One that names another digest stays.
         """
 
+    def tags_starting(self, prefix: str) -> list[str]:
+        """To add to `tags()`, which may lag behind. It may itself be incomplete."""
+        return []
+
+    def digest(self, version: str) -> str | None:
+        """What a tag names. It costs no pull, but is not checked against the content."""
+        manifest = self.manifest(version)
+        return manifest.digest if manifest else None
+
     def referrers(self, digest: str) -> list[dict[str, Any]] | None:
         """The descriptors that the referrers API lists for it. None where there is no such API."""
         return None
