@@ -17,6 +17,7 @@ from torchkiln.certify.recipe_suite import RecipeSuite, recipes_job
 from torchkiln.certify.records import TestedImage
 from torchkiln.certify.results_files import add_to, read_results, store_in
 from torchkiln.certify.speed import FindBaseline
+from torchkiln.certify.vulnerabilities.check import needs_new_scan
 from torchkiln.errors import BadInput
 from torchkiln.formats.checks import SPEED_GATE, is_image_check
 from torchkiln.formats.results import Packages, Results, SpecFacts, Suite
@@ -71,6 +72,7 @@ class Certifier:
             for each in stored
             if each.conditions == self._conditions(each.suite)
             and not (force or only or each.partial or each.failures or each.launcher)
+            and not needs_new_scan(self.site.settings, each)
         }
         if all(suite in done for suite in suites):
             terminal.say(f"{variant} has been tested")
@@ -103,7 +105,7 @@ class Certifier:
             self._image_suite.run(only, variant.output.folder),
             conditions=self._conditions("image"),
             spec=self._spec,
-            packages=self.packages,
+            packages=self._image_suite.detailed_packages,
             waivers=variant.waivers,
         )
 

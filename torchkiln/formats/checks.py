@@ -27,7 +27,9 @@ IMAGE_CHECKS = (
 )
 GPU_CODE_CHECK = "extensions-fit-the-gpus"
 """Its figures are the architectures of each added library, which `pick` reads."""
+VULNERABILITY_GATE = "no-known-vulnerabilities"
 OPTIONAL_IMAGE_CHECKS = (
+    VULNERABILITY_GATE,
     "listed-modules-import",
     "commands-start",
     "packages-provide-what-they-claim",

@@ -8,6 +8,7 @@ from torchkiln import terminal
 from torchkiln.certify.image.conditions import checks_hash
 from torchkiln.certify.results_files import read_results
 from torchkiln.certify.speed import Baseline
+from torchkiln.certify.vulnerabilities.check import require_scan
 from torchkiln.certify.waivers import today
 from torchkiln.errors import Failed
 from torchkiln.files import write_atomically
@@ -25,6 +26,7 @@ from torchkiln.pipeline.references import repository_for
 from torchkiln.pipeline.run import Run
 from torchkiln.pipeline.services import Services
 from torchkiln.pipeline.stage import upload_built
+from torchkiln.publish.attestations import attest
 from torchkiln.publish.candidates import find_candidate
 from torchkiln.publish.gate import admit, certificate_for
 from torchkiln.publish.release import Release, write_release
@@ -75,6 +77,7 @@ def push(services: Services, submission: Submission) -> Published:
     level = admit(
         name, config.content_id, submission.checks, submission.min_level, results, today(), baseline
     )
+    require_scan(services.settings, name, results)
     repository = submission.repository()
     with terminal.progress(f"Pushing {name}") as report:
         image = submission.upload(repository, report)
@@ -133,6 +136,8 @@ def _baseline(submission: Submission, hardware: Hardware) -> Baseline | None:
 
 def _push_built(services: Services, goal: Goal, variant: Variant) -> Published:
     if verified := already_published(services, goal, variant):
+        if key := signing_key(services):  # an earlier version, or a killed push, attached none
+            attest(repository_for(services, variant.image), verified.image, verified.evidence, key)
         return Published(release_of(services, verified), verified.image.config)
     results = read_results(variant)
     built = require_built(services, variant, since="test" if results else "build")
