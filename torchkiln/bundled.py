@@ -7,5 +7,6 @@ _ROOT = PACKAGE / "bundled" if (PACKAGE / "bundled").is_dir() else PACKAGE.paren
 
 TEMPLATES = _ROOT / "templates"
 RECIPES = _ROOT / "recipes"
+SLOW_SETTINGS = RECIPES / "doctor" / "slow_settings.json"
 IMAGE_CHECKS = _ROOT / "tests" / "image"
 INSIDE_SCRIPTS = PACKAGE / "inside"

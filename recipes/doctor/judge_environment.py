@@ -1,31 +1,15 @@
 """Checks that the environment works away from the machine that built the image."""
 
+import json
 import re
-from pathlib import PurePath
+from pathlib import Path, PurePath
 
 from .facts import Facts
 from .finding import Finding, Observation
 
 SEARCH_PATHS = ("LD_LIBRARY_PATH", "PYTHONPATH")
-ON = "1|(?i:true)"
-# Each variable, the values that slow a job, and how.
-SLOW_SETTINGS = {
-    "CUDA_LAUNCH_BLOCKING": (ON, "waits for every kernel"),
-    "CUDA_FORCE_PTX_JIT": (ON, "compiles every kernel at start"),
-    "CUDA_CACHE_DISABLE": (ON, "keeps no compiled kernel"),
-    "PYTORCH_NO_CUDA_MEMORY_CACHING": (ON, "calls the driver for every tensor"),
-    "TORCH_CUDA_SANITIZER": (ON, "traces every kernel"),
-    "TORCH_DISTRIBUTED_DEBUG": ("(?i:detail)", "checks every collective"),
-    "TORCHDYNAMO_DISABLE": (ON, "turns torch.compile off"),
-    "TORCH_COMPILE_DISABLE": (ON, "turns torch.compile off"),
-    "TRITON_INTERPRET": (ON, "runs Triton's kernels in Python"),
-    "NCCL_P2P_DISABLE": (ON, "keeps NCCL off NVLink"),
-    "NCCL_SHM_DISABLE": (ON, "keeps NCCL off shared memory"),
-    "NCCL_DEBUG": ("(?i:trace)", "logs every call of NCCL"),
-    "OMP_NUM_THREADS": ("1", "gives torch one CPU thread"),
-    "MKL_NUM_THREADS": ("1", "gives torch one CPU thread"),
-    "PYTHONTRACEMALLOC": (r"[1-9]\d*", "traces every allocation"),
-}
+# The image checks read this table too.
+SLOW_SETTINGS = json.loads(Path(__file__).with_name("slow_settings.json").read_bytes())
 
 
 def proxy(facts: Facts) -> Finding:
@@ -78,9 +62,9 @@ def slow_settings(facts: Facts) -> Finding:
     if "TORCHELASTIC_RUN_ID" in settings:  # torchrun sets it for its workers
         settings.pop("OMP_NUM_THREADS", None)
     slow = {
-        f"{name}={settings[name]}": effect
-        for name, (values, effect) in SLOW_SETTINGS.items()
-        if re.fullmatch(values, settings.get(name, ""))
+        f"{name}={settings[name]}": row["effect"]
+        for name, row in SLOW_SETTINGS.items()
+        if re.fullmatch(row["values"], settings.get(name, ""))
     }
     if not slow:
         return Observation("no variable is known to slow jobs").passed()

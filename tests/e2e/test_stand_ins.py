@@ -8,6 +8,7 @@ from functools import cache
 import pytest
 from packaging.version import Version
 
+from tests.e2e.gallery.in_use import IN_USE
 from tests.support.certifying import checks_of, only
 from tests.support.packages import write_wheel
 from tests.support.stand_ins import GENERATIONS, other_platform, publish_stand_in
@@ -194,7 +195,8 @@ def test_bump_adds_the_newest_base_and_keeps_comments(shipped_specs, mirror):
 def test_clean_images_raise_no_alarm_in_ten_runs(new_kiln, shipped, mirror):
     """Two at a time, so the speed gate sees a busier machine than the release that it compares with."""
     bases = [f"{mirror(version).reference}:{version}-py3" for version in GENERATIONS]
-    wanted = only([*IMAGE_CHECKS, *REQUIRED_RECIPES, SPEED_GATE])
+    in_use = {fault.check for fault in IN_USE.values()}
+    wanted = only([*IMAGE_CHECKS, *in_use, *REQUIRED_RECIPES, SPEED_GATE])
 
     def ten_runs(image, spec):
         kiln = new_kiln()
@@ -207,5 +209,7 @@ def test_clean_images_raise_no_alarm_in_ten_runs(new_kiln, shipped, mirror):
     specs += [("pytorch", f"base: '{base}'") for base in bases]
     with ThreadPoolExecutor(2) as pool:
         runs = [run for ten in pool.map(ten_runs, *zip(*specs, strict=True)) for run in ten]
-    assert {check["status"] for run in runs for check in run.values()} == {"passed", "inherited"}
+    checks = [(name, check["status"]) for run in runs for name, check in run.items()]
+    others = {each for each in checks if each[1] not in ("passed", "inherited")}
+    assert others == {("libraries-train", "not-run")}  # the stand-ins have none of them
     assert all("baseline" in run[SPEED_GATE]["figures"] for run in runs)

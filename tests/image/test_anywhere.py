@@ -1,13 +1,17 @@
 """The image works away from the machine that built it, and can do what its base could."""
 
+import json
 import re
 import shlex
 from urllib.parse import urlsplit
 
 import pytest
 
+from torchkiln import bundled
 from torchkiln.certify.faults import Fault
-from torchkiln.certify.image.changes import changed
+from torchkiln.certify.image.changes import changed, claims_of
+from torchkiln.engine import Engine
+from torchkiln.engine.layers import history
 
 PROXY_FILES = (
     "/etc/environment /etc/profile.d/* /etc/apt/apt.conf /etc/apt/apt.conf.d/* /etc/pip.conf "
@@ -24,24 +28,18 @@ PREFIXES = r"\w+_(HOME|ROOT|PREFIX)"
 MADE_BY_JOBS = r".*(CACHE|TMP|TEMP|LOG|OUT).*|(HF|TORCH|TRITON|XDG_\w+)_HOME|HOME"
 # Jobs mount what they need elsewhere. Clusters mount the driver into the last two.
 OF_THE_IMAGE = r"/(opt|etc|root|home|usr)/(?!local/nvidia/|local/cuda/compat/)"
-SLOW_SETTINGS = {
-    r"(OMP|MKL|OPENBLAS)_NUM_THREADS=1": "which gives every job's CPU work one thread",
-    r"CUDA_LAUNCH_BLOCKING=1": "which waits for every kernel",
-    r"PYTORCH_NO_CUDA_MEMORY_CACHING=1": "which turns the GPU's memory cache off",
-    r"TORCH_DISTRIBUTED_DEBUG=DETAIL|NCCL_DEBUG=TRACE": "which slows every collective",
-    r"(TORCH_)?NCCL_BLOCKING_WAIT=1": "which waits for every collective",
-    r"TORCH(DYNAMO|_COMPILE)_DISABLE=1": "which turns torch.compile off",
-    r"TRITON_INTERPRET=1": "which runs Triton's kernels on the CPU",
-    r"NVIDIA_TF32_OVERRIDE=0": "which turns TF32 off",
-    r"CUDA_CACHE_DISABLE=1|CUDA_FORCE_PTX_JIT=1": "which compiles kernels again in every job",
-    r"(HF_HUB|HF_DATASETS|TRANSFORMERS)_OFFLINE=1|PIP_NO_INDEX=1": "which stops all downloads",
-}
+OFFLINE = {"values": "1|(?i:true|yes|on)", "effect": "stops downloads"}
+TASTES = json.loads(bundled.SLOW_SETTINGS.read_bytes()) | dict.fromkeys(
+    ("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE", "TRANSFORMERS_OFFLINE", "PIP_NO_INDEX"), OFFLINE
+)
+# A variable, a label, or a step that takes the flag out of a project's files.
+NOT_A_COMPILATION = re.compile(r"#\(nop\)|^(ENV|ARG|LABEL) |\b(sed|grep|perl) [^&\n]*=native")
 DRIVER_LIBRARY = r"lib(cuda|nvcuvid|nvidia-(ml|nvvm|ptxjitcompiler|encode))\.so[\d.]*"
 
 
 def test_environment_works_anywhere(against_base):
     def faults(image):
-        return {**proxies(image), **absent_paths(image), **slow_settings(image)}
+        return {**proxies(image), **absent_paths(image), **matters_of_taste(image)}
 
     against_base(faults, "Remove the variable, or keep what it names in the image.")
 
@@ -89,13 +87,14 @@ def absent_paths(image):
     }
 
 
-def slow_settings(image):
+def matters_of_taste(image):
     fix = "If not every job wants that, set it where jobs launch."
     return {
-        name: Fault(f"the image sets {name}={value}, {why}", name, fix=fix, is_warning=True)
+        name: Fault(
+            f"the image sets {name}={value}, which {row['effect']}", name, fix=fix, is_warning=True
+        )
         for name, value in image.config.env.items()
-        for pattern, why in SLOW_SETTINGS.items()
-        if re.fullmatch(pattern, f"{name}={re.sub('(?i)^(true|yes|on)$', '1', value)}")
+        if (row := TASTES.get(name)) and re.fullmatch(row["values"], value)
     }
 
 
@@ -104,7 +103,8 @@ def test_base_still_works(against_base, image, base, expected):
         pytest.skip("no base was named with --base")
     lost = {name: error for name, error in image.ask("abilities").items() if error}
     faults = [
-        Fault(f"{name}: {error}", name.split()[-1])
+        # Python falls back to UTF-8 without its locale, and most jobs never notice.
+        Fault(f"{name}: {error}", name.split()[-1], is_warning=name == "use its locale")
         for name, error in lost.items()
         if not base.ask("abilities")[name]
     ]
@@ -134,13 +134,39 @@ def gpu_access_lost(image, base):
         yield Fault(f"get the driver's libraries: {parts} is {image.env[parts]}", parts, fix=fix)
 
 
+def test_code_runs_on_any_cpu(against_base, image, base, expected):
+    """A `pip` step's builds are judged as they compile, where the spec can allow this."""
+    faults = [
+        Fault(f"{files[0]} was compiled with -march=native", name, *files)
+        for name, found in claims_of(image, base).items()
+        if name not in expected.built_from_source and (files := found["native"])
+    ]
+    before = history(Engine(), expected.base_reference) if base else []
+    faults += [
+        Fault(f"step {number} of the history has {found[0]}", found[0])
+        for number, step in enumerate(history(Engine(), expected.reference), start=1)
+        if step not in before and not NOT_A_COMPILATION.search(step)
+        if (found := re.search(r"-m(arch|cpu)=native\b", step))
+    ]
+    fix = (
+        "That is for the builder's CPU, and another ends the job with `Illegal instruction`. "
+        "Name the oldest that you have, as in -march=x86-64-v3."
+    )
+    against_base.report(faults, fix)
+
+
 def test_no_driver_is_baked_in(against_base):
     def driver_files(image):
         # An engine whose default runtime is NVIDIA's mounts the host's driver into every container.
         mounted = image.shell("cut -d' ' -f5 /proc/self/mountinfo").split()
         folders = tuple(f"{mount}/" for mount in mounted)
         return {
-            name: Fault(f"the loader takes {name} from the image, at {file}", file, name)
+            name: Fault(
+                f"the loader takes {name} from the image, at {file}",
+                file,
+                name,
+                is_warning="/compat/" in file,  # right for some hosts, which a team may have
+            )
             for name, (file, _) in image.libraries.found.items()
             if re.fullmatch(DRIVER_LIBRARY, name) and not f"{file}/".startswith(folders)
         }

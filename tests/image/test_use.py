@@ -1,7 +1,5 @@
 """What was added can be used, and not only imported."""
 
-import json
-
 import pytest
 
 from torchkiln.certify.faults import Fault
@@ -9,7 +7,7 @@ from torchkiln.certify.image.changes import (
     ABSENT_MODULE,
     NEEDS_A_GPU,
     affected,
-    changed,
+    claims_of,
     dependencies,
     letters,
 )
@@ -82,16 +80,8 @@ def is_for_an_extra(image, name, attempt):
     return attempt.lacks_option and (bool(extras) or letters(name) != letters(owner))
 
 
-@pytest.fixture(scope="session")
-def claims(image, base):
-    """What each package that a step added or changed claims, and does not have."""
-    packages, names = image.survey.packages, changed(image, base) - {"torch"}
-    modules = {name: packages[name].modules for name in sorted(names & packages.keys())}
-    return image.ask("claims", [json.dumps(modules)])
-
-
-def test_packages_provide_what_they_claim(against_base, image, expected, claims):
-    needed = dependencies(image, expected.asked)
+def test_packages_provide_what_they_claim(against_base, image, base, expected):
+    needed, claims = dependencies(image, expected.asked), claims_of(image, base)
 
     def faults_of(name, found):
         if found["empty"] and name not in needed:

@@ -50,6 +50,12 @@ def test_the_level_is_what_ran_and_passed(results, level):
     assert judge(results).level == level
 
 
+def test_a_warning_costs_no_level():
+    image, recipes = results_on()
+    checks = [check.model_copy(update={"status": "warning"}) for check in image.checks]
+    assert judge([image.model_copy(update={"checks": checks}), recipes]).level == "cpu"
+
+
 def test_cuda_checks_count_only_with_as_many_gpus():
     image, recipes = results_on(gpus=2)
     without_gpus = recipes.model_copy(update={"hardware": results_on()[1].hardware})
@@ -209,4 +215,4 @@ def test_the_manual_lists_every_check_and_fault():
     assert [name for name in names if f"`{name}`" not in page] == []
     tests = "".join(file.read_text() for file in REPOSITORY.glob("tests/**/*.py"))
     seeded = set(map(int, re.findall(r'(?:def test_|^    ")(\d\d)[_-][a-z]', tests, re.M)))
-    assert seeded == set(map(int, re.findall(r"^\| (\d+) \|", page, re.M))) == set(range(1, 25))
+    assert seeded == set(map(int, re.findall(r"^\| (\d+) \|", page, re.M))) == set(range(1, 41))

@@ -38,6 +38,7 @@ OPTIONAL_IMAGE_CHECKS = (
     "sigterm-reaches-the-job",
     GPU_CODE_CHECK,
     "kernels-compile",
+    "code-runs-on-any-cpu",
     "no-driver-is-baked-in",
     "environment-works-anywhere",
     "base-still-works",

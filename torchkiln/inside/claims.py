@@ -19,7 +19,7 @@ from importlib.util import find_spec, resolve_name
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from torchkiln.inside.elf import LIBRARY_NAME, read_elf
+from torchkiln.inside.elf import LIBRARY_NAME, is_for_one_cpu, read_elf
 from torchkiln.inside.installed import distributions, files_under, location, record
 from torchkiln.inside.survey import STRAY_FILES
 
@@ -164,12 +164,12 @@ def _is_of_a_package(file: Path, project: Path, found: metadata.Distribution) ->
 def examine(modules: list[str], found: metadata.Distribution | None) -> dict[str, object]:
     files = list(files_of(modules))
     paths = [file for _, file in files]
-    libraries = [read_elf(file) for file in paths if LIBRARY_NAME.search(file.name)]
+    libraries = {file: read_elf(file) for file in paths if LIBRARY_NAME.search(file.name)}
     sources = [file for file in paths if file.suffix in _C_SOURCES]
     scripts = (file.read_bytes() for file in paths if file.suffix == ".py")
     compiles = bool(sources) and any(b"cpp_extension" in script for script in scripts)
-    has_gpu_code = any(elf and elf.has_gpu_code for elf in libraries)
-    extends_torch = any(elf and "libc10.so" in elf.needed for elf in libraries)
+    has_gpu_code = any(elf and elf.has_gpu_code for elf in libraries.values())
+    extends_torch = any(elf and "libc10.so" in elf.needed for elf in libraries.values())
     unbuilt = [f for f in sources if f.suffix == ".cu" and not (compiles or has_gpu_code)]
     entry_points = found.entry_points if found else ()
     return {
@@ -177,6 +177,7 @@ def examine(modules: list[str], found: metadata.Distribution | None) -> dict[str
         "halves": [] if libraries else list(absent_halves(files)),
         "headers": sorted(absent_headers(sources)) if compiles and shutil.which("gcc") else [],
         "unbuilt": str(min(unbuilt)) if unbuilt and extends_torch else None,
+        "native": [str(file) for file, elf in libraries.items() if elf and is_for_one_cpu(file)],
         "plug_ins": sorted(
             f"{each.module} for {each.group}"
             for each in entry_points

@@ -15,6 +15,7 @@ DT_NEEDED, DT_SONAME, DT_RPATH, DT_RUNPATH = 1, 14, 15, 29
 LIBRARY_NAME = re.compile(r"\.so(\.\d[\w.]*)?$")
 FROM_THE_HOST = re.compile(r"lib(cuda|nvcuvid|nvoptix|cudadebugger|nvidia-[\w-]+)\.so")
 """The driver's libraries, which the container runtime mounts."""
+_NATIVE_FLAGS = re.compile(rb"-march=[\w-]+ -mmmx [^\0]* -mno-[^\0]*--param[= ]l1-cache-size=")
 
 
 class Elf(NamedTuple):
@@ -49,6 +50,18 @@ def read_elf(path: Path) -> Elf | None:
         has_gpu_code = bool(sections) and b".nv_fatbin\0" in read(*sections[names][1:3])
         return Elf(machine, needed, dict(entries).get(DT_SONAME), search, has_gpu_code)
     return None
+
+
+def is_for_one_cpu(path: Path) -> bool:
+    """Debug information, which setuptools leaves in, has what gcc made of -march=native."""
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content:
+        table, count, names = struct.unpack_from("<40xQ12xHH", content)
+        sections = list(struct.iter_unpack("<I20xQQ24x", content[table : table + count * 64]))
+        return any(
+            _NATIVE_FLAGS.search(content, offset, offset + size)
+            for name, offset, size in sections
+            if content[(start := sections[names][1] + name) : start + 11] == b".debug_str\0"
+        )
 
 
 def read_symbols(path: Path) -> tuple[set[str], set[str]]:

@@ -64,6 +64,9 @@ HARMLESS = f"""
     safetensors /opt/model/a.safetensors 8; pointer /opt/model/tests/big.bin; chown 65534:65534 /opt/model/a.pt
     library /opt/toolkit/stubs/libcuda.so 'int cuInit;' -Wl,-soname,libcuda.so.1
     mkdir -p /etc/apt/apt.conf.d; echo 'Acquire::http::Proxy "DIRECT";' > /etc/apt/apt.conf.d/99direct
+    # Code that is tuned for this CPU and runs on any, and a step that takes the flag out.
+    library $SITE/jit/libtuned.so 'int tuned;' -g -mtune=native
+    touch /src/Makefile; sed -i 's/-march=native//' /src/Makefile
     # An entrypoint without exec that passes the signal and the status on.
     script /opt/start bash '"$@" & trap "kill $!; wait $!; exit" TERM; wait $!'
 """

@@ -94,6 +94,24 @@ IN_USE = {
     "31-or-hides-a-failure": moved(
         "sigterm-reaches-the-job", "exits with 0 when the job has failed"
     ),
+    "33-a-build-left-its-cuda-code-out": used(
+        CLAIMS,
+        "mesh/csrc/knn.cu, and its libraries have no GPU code",
+        "extension $SITE/mesh/_C $SITE/torch/lib/libc10.so;"
+        "distribution mesh 1 'mesh/__init__.py mesh/csrc/knn.cu'",
+    ),
+    "34-built-for-the-builders-cpu": used(
+        "code-runs-on-any-cpu",
+        "of the history has -march=native",
+        "library /opt/libfast.so 'int fast;' -march=native",
+        inheritable=False,
+    ),
+    "34-or-by-a-projects-own-flags": moved(
+        "code-runs-on-any-cpu",
+        "tuned/libops.so was compiled with -march=native",
+        "cpu=native; library $SITE/tuned/libops.so 'int ops;' -g -march=$cpu;"
+        "distribution tuned 1 'tuned/__init__.py tuned/libops.so'",
+    ),
     "35-a-driver-library-is-baked-in": used(
         "no-driver-is-baked-in",
         "the loader takes libcuda.so.1 from the image, at /usr/lib/libcuda.so.1",
@@ -120,11 +138,16 @@ IN_USE = {
     "37-or-blocking-launches": warned(
         "environment-works-anywhere", "CUDA_LAUNCH_BLOCKING=1", env={"CUDA_LAUNCH_BLOCKING": "1"}
     ),
-    "a-locale-is-not-installed": moved(
+    "a-locale-is-not-installed": warned(
         "base-still-works",
         "use its locale: Error: unsupported locale setting",
         env={"LC_ALL": "en_US.UTF-8"},
         inheritable=False,
+    ),
+    "text-is-taken-as-ascii": moved(
+        "base-still-works",
+        "read and print UTF-8",
+        env={"PYTHONIOENCODING": "ascii"},
     ),
     "one-certificate-replaces-the-public-ones": moved(
         "base-still-works",

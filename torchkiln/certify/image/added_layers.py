@@ -66,7 +66,8 @@ class AddedLayers:
 
 
 def _read(archive: tarfile.TarFile, sought: Mapping[str, bytes]) -> Layer:
-    secrets, devices, size, largest = set(), [], 0, (0, "")
+    devices, size, largest = [], 0, (0, "")
+    secrets: set[str] = set()
     owners: dict[int, str] = {}
     for member in archive:
         path = "/" + member.name.removeprefix("./")

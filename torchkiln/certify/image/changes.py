@@ -1,6 +1,8 @@
 """Which of an image's packages its steps may have broken."""
 
+import json
 import re
+from typing import Any
 
 from torchkiln.certify.image.examined import Examined
 from torchkiln.lock.environment import name_of, requirements_of
@@ -43,3 +45,10 @@ def affected(image: Examined, base: Examined | None) -> list[str]:
     # A single file in a source tree on PYTHONPATH may be a script, which importing would run.
     present = names & image.survey.packages.keys()
     return [name for name in present if "-packages/" in name or not name.endswith(".py")]
+
+
+def claims_of(image: Examined, base: Examined | None) -> Any:
+    """What each package that a step added or changed claims, and does not have."""
+    packages, names = image.survey.packages, changed(image, base) - {"torch"}
+    modules = {name: packages[name].modules for name in sorted(names & packages.keys())}
+    return image.ask("claims", [json.dumps(modules)])

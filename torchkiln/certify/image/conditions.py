@@ -53,7 +53,7 @@ def _bundled_checks() -> str:
             used.add(file)
             pending += _imported_by(file)
     tables = {table for file in used for table in file.parent.glob("*.toml")}
-    return hash_data([__version__, sorted(map(hash_file, used | tables))])
+    return hash_data([__version__, sorted(map(hash_file, {*used, *tables, bundled.SLOW_SETTINGS}))])
 
 
 def _imported_by(file: Path) -> Iterator[Path]:
