@@ -7,7 +7,7 @@ import torch
 from .. import NotRun, Trial, recipe
 from ..models import wide
 from ..suite.operators import Operators
-from ..suite.parity import compare, reference, train, trainer_for
+from ..suite.parity import check_replicas, compare, reference, train, trainer_for
 from ..training.precision import PRECISIONS
 from ..training.trainer import Trainer
 
@@ -24,6 +24,7 @@ def amp(trial: Trial) -> str:
             continue
         trainer = trainer_for(workload, world, "ddp", name)
         run = train(trainer, workload, world.size)
+        check_replicas(trial, trainer)
         findings.append(compare(trial, run, reference(workload, world), name, label=name))
         _check_products(trial, trainer, workload)
         if name == "fp16":

@@ -6,7 +6,7 @@ from typing import cast
 from .. import Trial, recipe
 from ..models import transformer
 from ..suite.measure import MIB, peak_memory, reset_peak_memory
-from ..suite.parity import check_learning, compare, reference, train, trainer_for
+from ..suite.parity import check_learning, check_replicas, compare, reference, train, trainer_for
 from ..suite.peaks import share_of_peak
 from ..training.precision import fastest_mixed
 
@@ -21,6 +21,7 @@ def causal_lm(trial: Trial) -> str:
     reset_peak_memory(world)
     trainer = trainer_for(workload, world, "ddp", precision)
     run = check_learning(trial, trainer, workload, transformer.WORDS, most_steps=200)
+    check_replicas(trial, trainer)
     speed = workload.rows_per_rank * workload.length / run.seconds_per_step
     tflops = speed * cast(transformer.Transformer, trainer.model).flops_per_token() / 1e12
     mfu = share_of_peak(world.device_name, tflops)
@@ -44,6 +45,8 @@ def bert(trial: Trial) -> str:
     expected, precision = reference(workload, world), fastest_mixed(world.device)
     trial.record("precision", precision)
     trainer = trainer_for(workload, world, "ddp", precision)
-    summary = compare(trial, train(trainer, workload, world.size), expected, precision)
+    run = train(trainer, workload, world.size)
+    check_replicas(trial, trainer)
+    summary = compare(trial, run, expected, precision)
     run = check_learning(trial, trainer, workload, TOPICS, trial.sized(cpu=160, gpu=800))
     return f"{summary}; it falls from {expected.losses[0]:.1f} to {run.losses[-1]:.2f}"

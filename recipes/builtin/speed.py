@@ -18,9 +18,12 @@ from ..suite.parity import trainer_for
 from ..training.precision import PRECISIONS, fastest_mixed
 
 WORKLOAD = 1
-ON_CPU = Language(256, width=64, layers=1, heads=4, length=16, rows_per_rank=4, learning_rate=1e-5)
+# The text is part of the workload: repeated tokens change what an embedding's gradient costs.
+ON_CPU = Language(
+    256, width=64, layers=1, heads=4, length=16, rows_per_rank=4, learning_rate=1e-5, cycles=1
+)
 ON_GPU = Language(
-    8192, width=1024, layers=8, heads=16, length=1024, rows_per_rank=8, learning_rate=1e-5
+    8192, width=1024, layers=8, heads=16, length=1024, rows_per_rank=8, learning_rate=1e-5, cycles=1
 )
 SAMPLES = 15
 WARM_UP_CALLS = 3

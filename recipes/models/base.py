@@ -58,5 +58,14 @@ def count_targets(batch: Batch) -> int:
     return int((batch["labels"] != IGNORED).sum())
 
 
+def sorted_draw(kinds: int, rows: int, random: torch.Generator) -> torch.Tensor:
+    """A kind of example for each row, in order, so that each rank gets other kinds than the rest.
+
+    With the same mix on every rank, large batches give them all nearly the same gradient. Ranks
+    that never exchanged gradients would then still match one process.
+    """
+    return torch.randint(kinds, (rows,), generator=random).sort().values
+
+
 def seeded(seed: int) -> torch.Generator:
     return torch.Generator().manual_seed(seed)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 import transformers
 
-from .base import Batch, seeded
+from .base import Batch, seeded, sorted_draw
 from .huggingface import HuggingFace
 
 LABELS = 50_000
@@ -45,7 +45,7 @@ class Topics:
     def batch(self, step: int, ranks: int) -> Batch:
         """Each text draws its words from one topic, and ends in padding."""
         random, rows = seeded(step + 1), self.rows_per_rank * ranks
-        topics = torch.randint(TOPICS, (rows, 1), generator=random)
+        topics = sorted_draw(TOPICS, rows, random)[:, None]
         words = torch.randint(WORDS_PER_TOPIC, (rows, self.length), generator=random)
         lengths = torch.randint(self.length // 2, self.length + 1, (rows, 1), generator=random)
         mask = (torch.arange(self.length) < lengths).long()

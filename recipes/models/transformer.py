@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from .base import Batch, Model, Score, seeded
+from .base import Batch, Model, Score, seeded, sorted_draw
 from .mixture import Mixture
 
 WORDS = 32
@@ -27,14 +27,18 @@ class Language:
     learning_rate: float
     experts: int = 0
     dropout: float = 0.0
+    cycles: int = 8
+    """The words form this many cycles, and a row repeats one. With 1, long rows are all alike."""
 
     def model(self) -> "Transformer":
         return Transformer(self)
 
     def batch(self, step: int, ranks: int) -> Batch:
         words = torch.randperm(self.vocabulary, generator=seeded(0))[:WORDS]
-        starts = torch.randint(WORDS, (self.rows_per_rank * ranks, 1), generator=seeded(step + 1))
-        text = words[(starts + torch.arange(self.length + 1)) % WORDS]
+        random, rows, period = seeded(step + 1), self.rows_per_rank * ranks, WORDS // self.cycles
+        starts = torch.randint(period, (rows, 1), generator=random)
+        cycles = sorted_draw(self.cycles, rows, random)[:, None]
+        text = words[cycles * period + (starts + torch.arange(self.length + 1)) % period]
         return {"input_ids": text[:, :-1].contiguous(), "labels": text[:, 1:].contiguous()}
 
 

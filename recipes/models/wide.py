@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from .base import Batch, Model, Score, seeded
+from .base import Batch, Model, Score, seeded, sorted_draw
 
 CLASSES_IN_USE = 64
 
@@ -26,7 +26,7 @@ class Wide:
         """Noisy copies of a few prototypes, whose labels are spread over the vocabulary."""
         prototypes = torch.randn(CLASSES_IN_USE, self.features, generator=seeded(0))
         random, rows = seeded(step + 1), self.rows_per_rank * ranks
-        classes = torch.randint(CLASSES_IN_USE, (rows,), generator=random)
+        classes = sorted_draw(CLASSES_IN_USE, rows, random)
         return {
             "features": prototypes[classes] + torch.randn(rows, self.features, generator=random),
             "labels": classes * (self.vocabulary // CLASSES_IN_USE),

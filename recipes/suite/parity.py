@@ -140,6 +140,28 @@ def check_learning(
     return Run(steps, run.footprint)
 
 
+def check_replicas(trial: Trial, trainer: Trainer) -> None:
+    """Checks that ranks which each hold the whole model hold the same weights.
+
+    The tolerances of mixed precision are too wide for the curves alone to prove that.
+    """
+    world = trial.world
+    if world.size == 1:
+        return
+    differences = [
+        (weight - world.sum(weight * (world.rank == 0))).abs().max()
+        for weight in map(torch.Tensor.detach, trainer.model.parameters())
+    ]
+    by_rank = torch.tensor(world.gather(float(torch.stack(differences).max())))
+    trial.within(
+        f"{trainer.precision.name} replica",
+        float(by_rank.max()) / trainer.optimization.learning_rate,
+        tolerances.REPLICAS,
+        "The ranks' weights differ, so they do not exchange all their gradients. "
+        "Look for a package that patches DistributedDataParallel.",
+    )
+
+
 def _check_share(trial: Trial, part: str, share: float, shards: int, slack: float) -> None:
     trial.record(f"{part} share", share)
     trial.require(

@@ -51,6 +51,9 @@ LEARNED = Tolerance(0.5, "a model that ignores its input cannot beat random gues
 # The fraction by which the loss must fall.
 PROGRESS = Tolerance(0.04, "the loss usually falls by 0.12; batch noise alone gives 0.02")
 
+# A fraction of the learning rate, which is about how far Adam moves a weight in a step.
+REPLICAS = Tolerance(0.01, "all ranks apply one gradient; with their own they part by 1 a step")
+
 RESUMED = Tolerance(1e-5, "GPU kernels add in any order; lost optimizer state gives over 1e-3")
 
 # One operation, against float64 on the same rounded inputs.

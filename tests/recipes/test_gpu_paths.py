@@ -1,5 +1,6 @@
 """Decisions that only a GPU job takes, tested without one."""
 
+import zlib
 from copy import deepcopy
 from dataclasses import replace
 from types import SimpleNamespace
@@ -9,7 +10,7 @@ import pytest
 import torch
 
 from recipes import NotRun
-from recipes.builtin import chunked_loss, transfers
+from recipes.builtin import chunked_loss, speed, transfers
 from recipes.machine import cudnn_version
 from recipes.models import transformer
 from recipes.models.chunk_kernels import CpuKernels, Kernels
@@ -112,3 +113,13 @@ def test_fp8_layers_take_any_number_of_tokens(tokens):
 @pytest.mark.parametrize(("packed", "dotted"), [(92400, "9.24.0"), (8907, "8.9.7")])
 def test_cudnns_version_is_dotted(packed, dotted):
     assert cudnn_version(packed) == dotted
+
+
+@pytest.mark.parametrize(
+    ("workload", "ranks", "checksum"),
+    [(speed.ON_CPU, 1, 1982377234), (speed.ON_GPU, 8, 1914947043)],
+)
+def test_speed_times_the_text_that_stored_baselines_were_timed_on(workload, ranks, checksum):
+    text = workload.batch(0, ranks)["input_ids"]
+
+    assert (speed.WORKLOAD, zlib.crc32(text.numpy().tobytes())) == (1, checksum)

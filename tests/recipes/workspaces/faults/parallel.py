@@ -3,7 +3,7 @@
 import torch
 import torch.distributed as dist
 from kiln_recipes import recipe
-from kiln_recipes.builtin import deepspeed, fsdp, language, model_parallel, nccl, replicated
+from kiln_recipes.builtin import amp, deepspeed, fsdp, language, model_parallel, nccl, replicated
 from kiln_recipes.suite.parity import reference
 from kiln_recipes.training.strategies import tensor
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -43,6 +43,27 @@ def ddp_summing(trial):
 def bert_unsynchronised(trial):
     never_synchronise()
     language.bert(trial)
+
+
+@recipe()
+def amp_unsynchronised(trial):
+    never_synchronise()
+    amp.amp(trial)
+
+
+@recipe()
+def causal_lm_unsynchronised(trial):
+    never_synchronise()
+    language.causal_lm(trial)
+
+
+@recipe()
+def fsdp_unreduced(trial):
+    def keep_own_part(output, input, *_, **__):
+        output.copy_(input.chunk(trial.world.size)[trial.world.rank])
+
+    dist.reduce_scatter_tensor = dist.reduce_scatter_single = keep_own_part
+    fsdp.fsdp(trial)
 
 
 @recipe()
