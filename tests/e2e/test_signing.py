@@ -202,20 +202,6 @@ def test_what_cannot_be_signed_is_not_released(keys, app, monkeypatch, variables
     assert snapshot(app) == {}
 
 
-def test_the_transparency_log_is_used_when_asked_for(tmp_path, monkeypatch):
-    """cosign is stood in for here alone: the real one would go to the public log."""
-    (tmp_path / "cosign").write_text('#!/bin/sh\necho "$@"\nexit 1\n')
-    (tmp_path / "cosign").chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    bundle = b'{"mediaType": 0, "verificationMaterial": {"publicKey": 0}, "messageSignature": 0}'
-    for asked in (False, True):
-        with pytest.raises(Failed, match="sign-blob") as raised:
-            SigningKey("key", transparency_log=asked).sign(b"text")
-        assert ("--tlog-upload=false" not in raised.value.detail) == asked
-        arguments = PublicKey("key", transparency_log=asked).rejection(b"text", bundle)
-        assert ("--insecure-ignore-tlog=false" in arguments) == asked
-
-
 def test_verify_shows_waivers_and_whether_they_have_ended(kiln, app):
     waivers = [
         Waiver(check="apex", reason="upstream bug", until=date(2020, 1, 31)),

@@ -3,7 +3,7 @@
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -17,15 +17,17 @@ _ERROR = "error during command execution: "
 _NO_TRUSTED_ROOT = re.compile(r"\bTUF\b|tuf refresh|trusted.root|trusted material")
 
 
-def run(*arguments: str | Path) -> processes.Outcome:
-    """Trouble in reaching Sigstore raises, so that it is never taken for a bad signature."""
+def run(*arguments: str | Path, unset: Collection[str] = ()) -> processes.Outcome:
+    """Trouble in reaching Sigstore raises, so that it is never taken for a bad signature.
+
+    cosign reads each flag from a variable too. `unset` are those that would clash with `arguments`.
+    """
     if not shutil.which("cosign"):
         fix = "Install cosign 3.0.4 or later, from conda-forge or github.com/sigstore/cosign."
         raise Unavailable("A key is set, and `cosign` is not installed.", fix)
     password = conceal(os.environ.get("COSIGN_PASSWORD", ""))  # if it is unset, cosign prompts
-    outcome = processes.run(
-        ["cosign", *arguments], seconds=_SECONDS, env={"COSIGN_PASSWORD": password}
-    )
+    env = {**dict.fromkeys(unset), "COSIGN_PASSWORD": password}
+    outcome = processes.run(["cosign", *arguments], seconds=_SECONDS, env=env)
     if outcome.timed_out:
         fix = "See that this machine reaches the key's service, and the transparency log if used."
         raise Unavailable(f"cosign did not finish in {_SECONDS} s.", fix)

@@ -45,9 +45,8 @@ class PublicKey:
                 "messageSignature": ["verify-blob", folder / "content"],
                 "dsseEnvelope": ["verify-blob-attestation", "--check-claims=false"],
             }
-            outcome = cosign.run(
-                *command[form], *self._flags(folder / "key"), f"--bundle={folder / 'bundle'}"
-            )
+            flags = [*self._flags(folder / "key"), f"--bundle={folder / 'bundle'}"]
+            outcome = cosign.run(*command[form], *flags, unset=_clashing(self))
         if outcome.succeeded:
             return None
         if "loading verifier from key" in (problem := cosign.problem(outcome)):
@@ -98,12 +97,16 @@ class SigningKey:
                 "messageSignature": ["sign-blob", folder / "content"],
                 "dsseEnvelope": ["attest-blob", f"--statement={folder / 'content'}"],
             }
-            outcome = cosign.run(
-                *command[form], *self._flags(), "--yes", f"--bundle={folder / 'bundle'}"
-            )
+            flags = [*self._flags(), "--yes", f"--bundle={folder / 'bundle'}"]
+            outcome = cosign.run(*command[form], *flags, unset=_clashing(self))
             if not outcome.succeeded:
                 cause = f"cosign could not sign with {self.source}."
-                raise Failed(cause, detail=cosign.problem(outcome))
+                fix = (
+                    "See that Sigstore is reached, and that the job's OIDC token has not expired."
+                    if self.issuer
+                    else "See that the key may sign, and that the log is reached if it is used."
+                )
+                raise Failed(cause, fix, detail=cosign.problem(outcome))
             signature = (folder / "bundle").read_bytes()
         if rejection := self.public.rejection(content, signature, form):
             cause = f"cosign made a signature that would not be accepted: {rejection}."
@@ -117,6 +120,13 @@ class SigningKey:
         # By default, cosign writes to Sigstore's public log.
         private = ["--use-signing-config=false", "--tlog-upload=false"]
         return [f"--key={self.source}", *([] if self.transparency_log else private)]
+
+
+def _clashing(key: PublicKey | SigningKey) -> list[str]:
+    """What a machine may have exported for another way of signing."""
+    if key.issuer:
+        return ["COSIGN_KEY"]
+    return [] if key.transparency_log else ["COSIGN_SIGNING_CONFIG"]
 
 
 def _statement_in(bundle: bytes) -> bytes | None:
