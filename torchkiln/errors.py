@@ -42,6 +42,7 @@ RefusalCode = Literal[
     "no-image-checks",
     "wrong-candidate",
     "revoked",
+    "held",
     "tag-moved",
     "no-certificate",
 ]

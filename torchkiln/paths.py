@@ -46,6 +46,7 @@ class Output:
     dockerfile = _Name("Dockerfile")
     adopted = _Name("adopted")
     sources = _Name("sources")
+    build_start = _Name("began.json")
     packages = _Name("packages.json")
     results = _Name("results")
     candidate = _Name("candidate.txt")

@@ -40,9 +40,10 @@ def test_releases_are_read_lazily_on_one_listing(app, registry):
     with proxy_before(registry, lambda request: paths.append(request.path)) as proxy:
         walk = releases(Repository(Reference(proxy.host, app.reference.repository)))
         next(walk)
-        assert len(paths) == 5  # the tags; a manifest and a blob of the image and its certificate
+        # The tags; a manifest and a blob of the image and its certificate; revoked- and held-.
+        assert len(paths) == 7
         assert len(list(walk)) == 2
-    assert len(paths) == 13
+    assert len(paths) == 19
 
 
 def test_a_tag_that_only_looks_like_a_release_is_not_good(app):

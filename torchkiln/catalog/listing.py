@@ -8,7 +8,9 @@ from torchkiln.catalog.package_query import PackageQuery
 from torchkiln.certify.extensions import recorded_in
 from torchkiln.certify.gpu_stack import stack_of_release, versions_of
 from torchkiln.formats.levels import Level
+from torchkiln.publish.aliases import all_aliases
 from torchkiln.publish.history import PastRelease, releases
+from torchkiln.publish.indexes import digests_named_by
 from torchkiln.publish.signing import PublicKey
 from torchkiln.publish.tags import Listing, created
 from torchkiln.publish.verify import Verified
@@ -53,13 +55,18 @@ def verified_entries(
     queries: Sequence[PackageQuery] = (),
 ) -> Iterator[tuple[Entry, Verified | None]]:
     """Newest first, and read from the registry only as they are reached."""
-    names = [alias for alias in listing.aliases if variant in (None, alias)]
-    aliases = {name: found.digest for name in names if (found := store.manifest(name))}
+    aliases = {
+        name: digests_named_by(store, name)
+        for name, variants in all_aliases(store, listing).items()
+        if variant in (None, *variants) and name in listing.tags
+    }
     for release in releases(store, variant, key, listing):
         yield _entry(release, aliases, queries), release.verified
 
 
-def _entry(release: PastRelease, aliases: dict[str, str], queries: Sequence[PackageQuery]) -> Entry:
+def _entry(
+    release: PastRelease, aliases: dict[str, list[str]], queries: Sequence[PackageQuery]
+) -> Entry:
     reference, withdrawal = release.reference, release.revoked or release.held
     entry = Entry(reference.name, release.variant, reference.version, "certified", None)
     if withdrawal:
@@ -71,7 +78,7 @@ def _entry(release: PastRelease, aliases: dict[str, str], queries: Sequence[Pack
     entry = replace(
         entry,
         digest=image.manifest.digest,
-        aliases=[name for name, digest in aliases.items() if digest == image.manifest.digest],
+        aliases=[name for name, named in aliases.items() if image.manifest.digest in named],
         created=created(image.config)[0].isoformat(),
         platform=image.config.platform,
     )

@@ -134,6 +134,7 @@ class Certifier:
             speed=variant.speed,
             fabric=fabrics.pop() if len(fabrics) == 1 else None,
             own_recipes=[f.stem.replace("_", "-") for f in workspace_recipes(variant.where.root)],
+            shared_alias=variant.shared_alias,
         )
 
     @cached_property

@@ -31,6 +31,8 @@ class Certificate(Document):
     versions: dict[str, str]
     waivers: list[Waiver] = []
     results: list[Results]
+    shared_alias: str | None = None
+    """The tag that its variant shares with those of other platforms."""
     sbom: Digest | None = None
     """The digest of the SPDX document that is stored beside it."""
 

@@ -119,6 +119,7 @@ class SpecFacts(Record):
     fabric: str | None = None
     """The fleet's, if all its pools have the same."""
     own_recipes: list[str] = []
+    shared_alias: str | None = None
     bare_base: Digest | None = None
     """In the candidate's repository: the base with the recipes and none of the steps."""
 

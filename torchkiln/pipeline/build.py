@@ -15,10 +15,10 @@ from torchkiln.files import write_atomically
 from torchkiln.formats.image import ImageConfig
 from torchkiln.pipeline.layer_cache import cache_sources, fetch_base
 from torchkiln.pipeline.lock import Locker, ensure_locks
-from torchkiln.pipeline.options import Goal
 from torchkiln.pipeline.published import already_published
 from torchkiln.pipeline.run import Run
 from torchkiln.pipeline.services import Services
+from torchkiln.pipeline.source import note_build_start
 from torchkiln.pipeline.stored_locks import current_locks, note_needs, plan_of
 from torchkiln.spec.variant import Variant
 
@@ -37,21 +37,22 @@ def render_all(run: Run) -> dict[Variant, Path]:
 
 def build_all(run: Run, force: bool) -> None:
     locker = _locker(run)
-    run.each(run.certifiable(), lambda each: _build(locker, run.goal, each, force), parallel=True)
+    run.each(run.certifiable(), lambda each: _build(locker, run, each, force), parallel=True)
 
 
 def _locker(run: Run) -> Locker:
     return Locker(run.services, fetch_base, run.options.locked)
 
 
-def _build(locker: Locker, goal: Goal, variant: Variant, force: bool) -> None:
+def _build(locker: Locker, run: Run, variant: Variant, force: bool) -> None:
     services, site = locker.services, locker.services.site
     plan = plan_of(variant, ensure_locks(locker, variant), services.settings.fleet)
     tag = image_tag(variant, inputs := inputs_hash(plan))
+    note_build_start(variant, inputs, run.began)
     if not force and (config := site.engine.config(tag)):
         _write_dockerfile(services, plan)
         terminal.say(f"{variant} is up to date")
-    elif not force and already_published(services, goal, variant):
+    elif not force and already_published(services, run.goal, variant):
         return
     else:
         config = _build_anew(services, plan, tag, inputs, force)

@@ -31,7 +31,8 @@ def current_release(
         past = releases(repository, variant.name, key)
         return next((each.verified for each in past if each.is_good), None)
     try:
-        verified = verify(repository, repository.reference.with_tag(variant.name), key=key)
+        alias = repository.reference.with_tag(variant.name)  # an index, if others share it
+        verified = verify(repository, alias, key=key, platform=variant.platform)
     except Failed:
         return None
     return None if verified.held else verified

@@ -20,6 +20,7 @@ from torchkiln.pipeline.keys import public_key
 from torchkiln.pipeline.references import locate, registry_prefix
 from torchkiln.pipeline.run import Run
 from torchkiln.pipeline.services import Services
+from torchkiln.publish.aliases import all_aliases
 from torchkiln.publish.tags import Listing
 from torchkiln.registry import Store
 from torchkiln.registry.catalog import repositories_under
@@ -38,7 +39,7 @@ def pick_for(run: Run, constraints: Constraints, key: str | None) -> Choice:
     variants = (
         entries(repository, listing, name, trusted)
         for repository, listing, variant in sources(run)
-        for name in ([variant] if variant else _variants(listing))
+        for name in ([variant] if variant else listing.variants)
     )
     return choose(variants, constraints)
 
@@ -67,6 +68,10 @@ def constraints_of(
     values = {"level": level, "platform": wanted_platform or implied or platform.machine().lower()}
     flags = _checked(services, _Flags, values)
     return Constraints(pools, flags.platform, flags.level, native)
+
+
+def platform_named(services: Services, text: str) -> str:
+    return constraints_of(services, [], text, "cpu", False).platform
 
 
 def _checked(services: Services, model: type[Model], flags: object) -> Model:
@@ -104,10 +109,14 @@ def sources(run: Run) -> Iterator[tuple[Store, Listing, str | None]]:
         listing = Listing(repository.tags())
         if run.options.image and not listing.releases:
             raise Failed(f"{reference.name} has no releases.", "Check the name and the registry.")
-        if reference.tag and reference.tag not in _variants(listing):
+        if not reference.tag:
+            yield repository, listing, None
+            continue
+        aliases = all_aliases(repository, listing)
+        if reference.tag not in aliases:
             cause = f"{reference.name} has no variant {reference.tag!r}."
-            raise BadInput(cause, suggest(reference.tag, _variants(listing)))
-        yield repository, listing, reference.tag
+            raise BadInput(cause, suggest(reference.tag, aliases))
+        yield from ((repository, listing, variant) for variant in aliases[reference.tag])
 
 
 def _all_names(run: Run) -> list[str]:
@@ -119,7 +128,3 @@ def _all_names(run: Run) -> list[str]:
     except Failed as error:
         cause = f"{prefix} does not list its repositories. {error.cause}"
         raise BadInput(cause, "Name them with --image.") from None
-
-
-def _variants(listing: Listing) -> list[str]:
-    return sorted({release.variant for release in listing.releases})

@@ -16,9 +16,10 @@ from torchkiln.pipeline.options import Goal
 from torchkiln.pipeline.references import repository_for
 from torchkiln.pipeline.run import Run
 from torchkiln.pipeline.services import Services
+from torchkiln.pipeline.source import source_of
 from torchkiln.pipeline.stored_locks import locked_plan
 from torchkiln.publish import tags
-from torchkiln.publish.release import Release
+from torchkiln.publish.release import Release, confirm_release
 from torchkiln.publish.signing import PublicKey
 from torchkiln.publish.verify import Verified
 from torchkiln.reference import Reference
@@ -46,6 +47,23 @@ def already_published(services: Services, goal: Goal, variant: Variant) -> Verif
 def unpublished(run: Run, variants: list[Variant]) -> list[Variant]:
     found = run.each(variants, lambda variant: already_published(run.services, run.goal, variant))
     return [variant for variant, release in found.items() if not release]
+
+
+def confirm_published(
+    services: Services, goal: Goal, variant: Variant, verified: Verified
+) -> Release:
+    """A skipped push still counts as the newest state of the source."""
+    release = confirm_release(
+        repository_for(services, variant.image),
+        release_of(services, verified),
+        verified,
+        source_of(variant, verified.image.config),
+        variant.shared_alias,
+        _trusted_key(services, goal),
+    )
+    if release.note:
+        terminal.warn(release.note)
+    return release
 
 
 def release_of(services: Services, verified: Verified) -> Release:

@@ -15,16 +15,18 @@ from torchkiln.files import write_atomically
 from torchkiln.formats.certificate import Certificate
 from torchkiln.formats.image import ImageConfig
 from torchkiln.formats.levels import Level
+from torchkiln.formats.order import Source
 from torchkiln.formats.receipt import Receipt
 from torchkiln.formats.results import Hardware, Results
 from torchkiln.pipeline.baselines import last_release
 from torchkiln.pipeline.built import require_built, was_built
 from torchkiln.pipeline.keys import signing_key
 from torchkiln.pipeline.options import Goal
-from torchkiln.pipeline.published import already_published, note_published, release_of
+from torchkiln.pipeline.published import already_published, confirm_published, note_published
 from torchkiln.pipeline.references import repository_for
 from torchkiln.pipeline.run import Run
 from torchkiln.pipeline.services import Services
+from torchkiln.pipeline.source import source_of
 from torchkiln.pipeline.stage import upload_built
 from torchkiln.publish.attestations import attest
 from torchkiln.publish.candidates import find_candidate
@@ -50,6 +52,7 @@ class Submission:
     repository: Callable[[], Repository]
     """Called only once the gate needs it, since it may start the local registry."""
     upload: Callable[[Repository, Callable[[str], None]], RemoteImage]
+    source: Source | None = None
 
     def __str__(self) -> str:
         return f"{self.image}:{self.variant}"
@@ -61,17 +64,19 @@ class Published:
     config: ImageConfig
 
 
-def push_all(run: Run) -> dict[str, Published]:
+def push_all(run: Run, anyway: str | None = None) -> dict[str, Published]:
     variants = run.selected_or(was_built)
     if not variants and not run.failures:
         fix = "Run `invoke build test push`."
         raise Failed("Nothing is built, so there is nothing to push.", fix)
     check_release_tools(run.services)
-    published = run.each(variants, partial(_push_built, run.services, run.goal), parallel=True)
+    work = partial(_push_built, run.services, run.goal, anyway)
+    published = run.each(variants, work, parallel=True)
     return {str(variant): each for variant, each in published.items()}
 
 
-def push(services: Services, submission: Submission) -> Published:
+def push(services: Services, submission: Submission, anyway: str | None = None) -> Published:
+    """`anyway` is the operator's reason for releasing content that was withdrawn."""
     name, config, results = str(submission), submission.config, submission.results
     baseline = partial(_baseline, submission)
     level = admit(
@@ -82,7 +87,9 @@ def push(services: Services, submission: Submission) -> Published:
     with terminal.progress(f"Pushing {name}") as report:
         image = submission.upload(repository, report)
         certificate = certificate_for(config.platform, level, results)
-        release = release_image(services, repository, image, certificate, report)
+        release = release_image(
+            services, repository, image, certificate, report, submission.source, anyway
+        )
         note_published(services, repository, image, results)
     return Published(release, image.config)
 
@@ -101,6 +108,8 @@ def release_image(
     image: RemoteImage,
     certificate: Certificate,
     report: Callable[[str], None] = lambda step: None,
+    source: Source | None = None,
+    anyway: str | None = None,
 ) -> Release:
     """Certify and tag an uploaded image that passed the gate. It needs no engine."""
     settings, key = services.settings, signing_key(services)
@@ -112,6 +121,8 @@ def release_image(
         key=key,
         sbom=settings.sbom,
         report=report,
+        source=source,
+        anyway=anyway,
     )
     if release.note:
         terminal.warn(release.note)
@@ -134,11 +145,12 @@ def _baseline(submission: Submission, hardware: Hardware) -> Baseline | None:
     return last_release(repository, variant, config.content_id, hardware)
 
 
-def _push_built(services: Services, goal: Goal, variant: Variant) -> Published:
+def _push_built(services: Services, goal: Goal, anyway: str | None, variant: Variant) -> Published:
     if verified := already_published(services, goal, variant):
         if key := signing_key(services):  # an earlier version, or a killed push, attached none
             attest(repository_for(services, variant.image), verified.image, verified.evidence, key)
-        return Published(release_of(services, verified), verified.image.config)
+        release = confirm_published(services, goal, variant, verified)
+        return Published(release, verified.image.config)
     results = read_results(variant)
     built = require_built(services, variant, since="test" if results else "build")
     submission = Submission(
@@ -150,8 +162,9 @@ def _push_built(services: Services, goal: Goal, variant: Variant) -> Published:
         checks=checks_hash(variant, services.settings.fleet),
         repository=partial(repository_for, services, variant.image),
         upload=partial(upload_built, services, built),
+        source=source_of(variant, built.config),
     )
-    published = push(services, submission)
+    published = push(services, submission, anyway)
     release, content_id = published.release, built.config.content_id
     receipt = Receipt(content_id=content_id, release=str(release.reference), digest=release.digest)
     write_atomically(variant.output.receipt, receipt.dump())

@@ -6,20 +6,22 @@ from pathlib import Path
 from torchkiln.certify.records import ImageChecks
 from torchkiln.certify.results_files import read_folder
 from torchkiln.errors import Failed
-from torchkiln.formats.levels import LEVELS, Level
+from torchkiln.formats.levels import LEVELS
 from torchkiln.formats.results import Results
 from torchkiln.pipeline.found_image import image_checks_of
 from torchkiln.pipeline.push import Published, Submission, check_release_tools, push
 from torchkiln.pipeline.references import reference_of, repository_for
 from torchkiln.pipeline.run import Run
 from torchkiln.pipeline.services import Services
+from torchkiln.pipeline.source import source_of_results
 from torchkiln.publish import gate
 from torchkiln.publish.tags import candidate_tag
 from torchkiln.registry import RemoteImage, Repository
+from torchkiln.spec.variant import Variant
 from torchkiln.spec.workspace import SPEC_NAMES
 
 
-def push_by_results(run: Run, folder: Path) -> dict[str, Published]:
+def push_by_results(run: Run, folder: Path, anyway: str | None = None) -> dict[str, Published]:
     by_name: dict[str, list[Results]] = defaultdict(list)
     for results in read_folder(folder):
         if not (results.image and results.variant and results.content_id):
@@ -38,14 +40,13 @@ def push_by_results(run: Run, folder: Path) -> dict[str, Published]:
     for name, all_results in sorted(by_name.items()):
         if not selectors or {name, name.partition(":")[0]} & {*selectors}:
             with run.recording_failure(name):
-                min_level = _level_in_spec(run, name)
-                submission = _submission(run.services, name, all_results, min_level)
-                published[name] = push(run.services, submission)
+                submission = _submission(run.services, name, all_results, _in_workspace(run, name))
+                published[name] = push(run.services, submission, anyway)
     return published
 
 
 def _submission(
-    services: Services, name: str, results: list[Results], min_level: Level
+    services: Services, name: str, results: list[Results], variant: Variant | None
 ) -> Submission:
     repository, image = _candidate(services, name, results)
     # The registry's copy of the image checks is the last resort: results are what was vouched for.
@@ -55,11 +56,12 @@ def _submission(
         image=checks.image,
         variant=checks.variant,
         config=image.config,
-        min_level=max(checks.spec.certify, min_level, key=LEVELS.index),
+        min_level=max(checks.spec.certify, variant.certify if variant else "cpu", key=LEVELS.index),
         results=gate.counted(checks, results),
         checks=None,
         repository=lambda: repository,
         upload=lambda repository, report: image,
+        source=source_of_results(services, variant, image.config),
     )
 
 
@@ -85,10 +87,9 @@ def _candidate(
     return repository, images[0]
 
 
-def _level_in_spec(run: Run, name: str) -> Level:
+def _in_workspace(run: Run, name: str) -> Variant | None:
     """A workspace is not needed here, but one that is at hand may have raised the level since."""
     image, _, variant = name.partition(":")
     if not any((run.services.root / "images" / image / file).exists() for file in SPEC_NAMES):
-        return "cpu"
-    found = run.workspace.variants(image).get(variant)
-    return found.certify if found else "cpu"
+        return None
+    return run.workspace.variants(image).get(variant)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from functools import cached_property
 from typing import TypeVar
 
@@ -27,6 +28,7 @@ class Run:
     options: Options = field(default_factory=Options)
     goal: Goal = field(default_factory=Goal)
     failures: dict[str, KilnError] = field(default_factory=dict)
+    began: datetime = field(default_factory=lambda: datetime.now(UTC))
     _selected: list[Variant] | None = field(default=None, init=False)
 
     @cached_property

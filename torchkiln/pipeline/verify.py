@@ -1,18 +1,27 @@
 """Verifies an image that a user names."""
 
+from platform import machine
+
 from torchkiln.errors import BadInput
 from torchkiln.formats.levels import LEVELS
 from torchkiln.pipeline.keys import public_key
+from torchkiln.pipeline.pick import platform_named
 from torchkiln.pipeline.references import locate
 from torchkiln.pipeline.services import Services
 from torchkiln.publish.verify import Verified, verify
 
 
 def verify_reference(
-    services: Services, text: str, level: str = "cpu", key: str | None = None
+    services: Services, text: str, level: str = "cpu", key: str | None = None, platform: str = ""
 ) -> Verified:
-    """Without `key`, the setting `public_key` applies."""
+    """Without `key`, the setting `public_key` applies.
+
+    Of an index, `platform` chooses one image. Otherwise all are verified, and the result is for
+    this machine's.
+    """
     if level not in LEVELS:
         raise BadInput(f"There is no level {level!r}.", f"Choose from: {', '.join(LEVELS)}.")
     trusted = public_key(services, key)
-    return verify(*locate(services, text), level, trusted)
+    wanted = platform_named(services, platform) if platform else None
+    here = "linux/arm64" if machine().lower() in ("aarch64", "arm64") else "linux/amd64"
+    return verify(*locate(services, text), level, trusted, wanted, here)

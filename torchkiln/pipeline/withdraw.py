@@ -8,6 +8,7 @@ from torchkiln.pipeline.keys import public_key
 from torchkiln.pipeline.references import locate
 from torchkiln.pipeline.services import Services
 from torchkiln.publish import revoke, rollback
+from torchkiln.publish.aliases import all_aliases
 from torchkiln.publish.tags import Listing
 from torchkiln.reference import DIGEST, TAG
 from torchkiln.registry import Store
@@ -41,15 +42,22 @@ def revoke_image(services: Services, text: str, reason: str) -> revoke.Revocatio
     return revoke.revoke(store, reference, _bounded(reason), public_key(services))
 
 
+def reason_to_release(text: str | None) -> str | None:
+    if text is not None and not text.strip():
+        raise BadInput("--release-anyway needs a reason.", "It is recorded in the registry.")
+    return text and _bounded(text, "--release-anyway")
+
+
 def _only_alias(store: Store) -> str:
-    aliases = Listing(store.tags()).aliases
+    listing = Listing(store.tags())
+    aliases = sorted(all_aliases(store, listing).keys() & listing.tags)
     if len(aliases) != 1:
         found = f"the aliases {', '.join(aliases)}" if aliases else "no alias"
         raise BadInput(f"{store.reference} has {found}.", "Pass --image NAME:VARIANT.")
     return aliases[0]
 
 
-def _bounded(reason: str) -> str:
+def _bounded(reason: str, flag: str = "--reason") -> str:
     if len(reason) > _MAX_REASON:
-        raise BadInput(f"--reason has over {_MAX_REASON:,} characters.", "Link to the rest.")
+        raise BadInput(f"{flag} has over {_MAX_REASON:,} characters.", "Link to the rest.")
     return reason.strip().encode(errors="replace").decode()

@@ -88,6 +88,10 @@ def _read(store: Store, tag: str, image: RemoteImage, key: PublicKey | None) -> 
     content_ids = {certificate.content_id, *(each.content_id for each in certificate.results)}
     if not statement.is_about(digest) or content_ids != {image.config.content_id}:
         raise Failed("It is about another image.")
+    # Only the last part counts, so that a mirror may have any prefix.
+    names = {each.name.rpartition("/")[2] for each in statement.subject}
+    if signature and (name := store.reference.name.rpartition("/")[2]) not in names:
+        raise Failed(f"It was signed for the image `{min(names)}`, and this is `{name}`.")
     if tags.certificate_tag(digest, content, signature) != tag:
         raise Failed("It has been changed since it was written.")
     if certificate.sbom != (files[SBOM_TYPE].digest if SBOM_TYPE in files else None):

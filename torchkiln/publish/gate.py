@@ -115,6 +115,7 @@ def certificate_for(platform: str, level: Level, all_results: Sequence[Results])
         versions={name: version for each in results for name, version in each.versions.items()},
         waivers=checks.results.waivers,
         results=results,
+        shared_alias=checks.spec.shared_alias,
     )
 
 

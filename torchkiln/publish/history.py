@@ -1,16 +1,16 @@
-"""A repository's releases, newest first."""
+"""A repository's releases, in the order in which they claim the alias."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from itertools import groupby
-from operator import attrgetter
 
-from torchkiln.errors import BadInput, Failed
+from torchkiln.errors import Failed, Refused
 from torchkiln.formats.withdrawal import Withdrawal
+from torchkiln.publish import tags
+from torchkiln.publish.ranking import Ranked, ranked
 from torchkiln.publish.signing import PublicKey
-from torchkiln.publish.tags import Listing, ReleaseTag, created
-from torchkiln.publish.verify import Verified, examine, require_image
-from torchkiln.publish.withdrawals import withdrawal_of
+from torchkiln.publish.tags import Listing
+from torchkiln.publish.verify import Verified, examine
+from torchkiln.publish.withdrawals import is_lifted, stored_under, withdrawal_of
 from torchkiln.reference import Reference
 from torchkiln.registry import Denied, RemoteImage, Store
 
@@ -26,6 +26,12 @@ class PastRelease:
     problem: Failed | None = None
     revoked: Withdrawal | None = None
     held: Withdrawal | None = None
+    position: int = 0
+    is_unconfirmed: bool = False
+
+    @property
+    def digest(self) -> str | None:
+        return self.image.manifest.digest if self.image else None
 
     @property
     def is_good(self) -> bool:
@@ -38,30 +44,37 @@ def releases(
     key: PublicKey | None = None,
     listing: Listing | None = None,
 ) -> Iterator[PastRelease]:
-    """The tags are listed once, and a release's certificates are read only when it is reached."""
+    """Newest first. The tags are listed once, and certificates are read only when reached."""
     listing = listing or Listing(store.tags())
-    wanted = [each for each in listing.releases if variant in (None, each.variant)]
-    day = attrgetter("day")
-    for _, of_one_day in groupby(sorted(wanted, key=day, reverse=True), day):
-        found = []
-        for release in of_one_day:
-            reference = store.reference.with_tag(release.tag)
-            try:
-                found.append((release, require_image(store, reference)))
-            except Denied:
-                raise
-            except (Failed, BadInput) as problem:
-                yield PastRelease(reference, release.variant, problem=Failed(problem.cause))
-        found.sort(key=lambda pair: created(pair[1].config), reverse=True)
-        for release, image in found:
-            yield _judged(store, listing, release, image, key)
+    for each in ranked(store, listing, variant):
+        yield _judged(store, listing, each, key)
 
 
-def _judged(
-    store: Store, listing: Listing, release: ReleaseTag, image: RemoteImage, key: PublicKey | None
-) -> PastRelease:
-    reference, digest = store.reference.with_tag(release.tag), image.manifest.digest
-    verified, problem = None, None
+def rollback_past(
+    store: Store, listing: Listing, variant: str, position: int, ignored: Collection[str] = ()
+) -> Withdrawal | None:
+    """The hold of a rollback that would have passed a release here, had it been there already.
+
+    `ignored` are holds, by the digests of their records.
+    """
+    found = None
+    for release in releases(store, variant, None, listing):
+        if release.position <= position:
+            break
+        if release.is_good:
+            return None
+        if release.held:
+            holds = stored_under(store, tags.withdrawal_tag("held", release.held.digest))
+            if any(h.manifest.digest not in ignored and not is_lifted(store, h) for h in holds):
+                found = release.held
+    return found
+
+
+def _judged(store: Store, listing: Listing, found: Ranked, key: PublicKey | None) -> PastRelease:
+    reference, variant = store.reference.with_tag(found.release.tag), found.release.variant
+    if not (image := found.image):
+        return PastRelease(reference, variant, problem=Failed(found.problem))
+    digest, verified, problem = image.manifest.digest, None, None
     try:
         verified = examine(store, listing, reference, image, key)
     except Denied:
@@ -70,4 +83,8 @@ def _judged(
         problem = error.with_traceback(None)
     revoked = withdrawal_of(store, listing, "revoked", digest)
     held = verified.held if verified else withdrawal_of(store, listing, "held", digest)
-    return PastRelease(reference, release.variant, image, verified, problem, revoked, held)
+    lacks_certificate = isinstance(problem, Refused) and problem.code == "no-certificate"
+    is_unconfirmed = lacks_certificate and not (revoked or held)
+    return PastRelease(
+        reference, variant, image, verified, problem, revoked, held, found.position, is_unconfirmed
+    )

@@ -1,21 +1,28 @@
 """Copies a repository's releases with their evidence.
 
-The order is revocations and holds, layers, certificates, release, alias. So wherever a copy is cut
-short, no release is there without its certificate, or without its revocation.
+The order is withdrawals, layers, certificates and places, release, alias. So wherever a copy is cut
+short, no release is there without its certificate, or without its revocation. The target's aliases
+follow from both sites' records.
 """
 
 from dataclasses import dataclass, field
 
 from torchkiln.errors import Failed
+from torchkiln.formats.withdrawal import KINDS
 from torchkiln.publish import tags
-from torchkiln.publish.aliases import advance, named_by, point
+from torchkiln.publish.aliases import all_aliases, settle
 from torchkiln.publish.attestations import copy_attestations
 from torchkiln.publish.copying import Copier
-from torchkiln.publish.history import releases
+from torchkiln.publish.history import PastRelease, releases
+from torchkiln.publish.indexes import digests_named_by
+from torchkiln.publish.mirror_withdrawals import WithdrawalMirror
+from torchkiln.publish.ranking import ranked, shared_alias_of
 from torchkiln.publish.release import is_released
 from torchkiln.publish.revoke import leave_revoked
 from torchkiln.publish.signing import PublicKey
-from torchkiln.registry import Denied, Manifest, Store
+from torchkiln.publish.verify import Verified
+from torchkiln.publish.withdrawals import withdrawal_of
+from torchkiln.registry import Denied, Store
 
 
 @dataclass
@@ -43,46 +50,66 @@ class Mirror:
         except Denied:  # Quay and others deny access to a repository that does not exist
             self._ours = tags.Listing([])
         self._result = Mirrored(str(self.source.reference), str(self.target.reference))
+        self._withdrawals = WithdrawalMirror(
+            self.source, self.target, self.copier, self._theirs, self._ours, self._result.written
+        )
+        self._aliases = {
+            alias: variants
+            for alias, variants in all_aliases(self.source, self._theirs).items()
+            if alias in self._theirs.tags
+        }
 
     def copy(self, wanted: str | None, *, current: bool, aliases: bool) -> Mirrored:
-        """`wanted` is a variant, a release tag or a digest; None takes all."""
+        """`wanted` is a variant, an alias, a release tag or a digest; None takes all."""
         chosen = self._choose(wanted, current)
-        self._copy_artifacts(self._theirs.withdrawals)
+        self._withdrawals.copy(self._theirs.withdrawals)
         others = {each.tag for each in self._theirs.releases} - {each.tag for each in chosen}
         listing = tags.Listing(self._theirs.tags - others)
         for release in releases(self.source, key=self.key, listing=listing):
             tag = release.reference.version
             if release.verified:
-                self._copy_release(tag, release.verified.image.manifest)
+                self._copy_release(release, release.verified)
             elif not release.revoked:
                 self._result.left_out[tag] = str(release.problem and release.problem.cause)
         if aliases:
-            for variant in sorted({each.variant for each in chosen} & self._theirs.tags):
-                self._follow_alias(variant)
-            moved = leave_revoked(self.target, self.key, self._result.written)
-            self._result.written += [alias for alias, release in moved.items() if release]
+            self._settle_aliases({each.variant for each in chosen})
         return self._result
 
     def _choose(self, wanted: str | None, current: bool) -> list[tags.ReleaseTag]:
         chosen = [
             each
             for each in self._theirs.releases
-            if wanted in (None, each.variant, each.tag) or each.is_of(wanted)
+            if wanted in (None, each.variant, each.tag)
+            or each.is_of(wanted)
+            or each.variant in self._aliases.get(str(wanted), ())
         ]
         if current:
-            named = {alias: named_by(self.source, alias) for alias in self._theirs.aliases}
-            chosen = [each for each in chosen if each.is_of(named.get(each.variant))]
+            needed = {tag for alias in self._aliases for tag in self._behind(alias)}
+            chosen = [each for each in chosen if each.tag in needed]
         if not chosen:
             what = f"{' of ' + wanted if wanted else ''}{' that an alias names' if current else ''}"
             raise Failed(f"{self.source.reference} has no release{what}.", "Check the name.")
         return chosen
 
-    def _copy_release(self, tag: str, manifest: Manifest) -> None:
+    def _behind(self, alias: str) -> list[str]:
+        """The releases that it names; and if one predates the sharing, the one that began it."""
+        source, theirs, found = self.source, self._theirs, []
+        for digest in digests_named_by(source, alias):
+            for each in (release for release in theirs.releases if release.is_of(digest)):
+                found.append(each.tag)
+                if alias not in (each.variant, shared_alias_of(source, theirs, each.tag)):
+                    found.append(next(ranked(source, theirs, each.variant)).release.tag)
+        return found
+
+    def _copy_release(self, release: PastRelease, verified: Verified) -> None:
+        tag, manifest = release.reference.version, verified.image.manifest
         is_there = tag in self._ours.tags and is_released(self.target, tag, manifest.digest)
+        self._withdrawals.cover(release, verified, is_new=not is_there)
         if not is_there:
             self.copier.report(tag)
             self.copier.copy_blobs(self.source, self.target, manifest)
         self._copy_artifacts(self._theirs.certificates(manifest.digest))
+        self._copy_artifacts(self._theirs.placements(tag)[::-1])
         if not (is_there or is_released(self.target, tag, manifest.digest)):
             self.target.put_manifest(tag, manifest)
             self._result.written.append(tag)
@@ -97,21 +124,25 @@ class Mirror:
                 self.copier.copy(self.source, self.target, tag, manifest)
                 self._result.written.append(tag)
 
-    def _follow_alias(self, variant: str) -> None:
-        """Copy the source's alias, rollbacks too, unless the target withdrew or superseded it."""
-        wanted, before = self.source.manifest(variant), named_by(self.target, variant)
-        if not wanted or wanted.digest == before:
-            return
-        if wanted.digest in self._result.releases.values() and self._may_follow(before, wanted):
-            point(self.target, variant, wanted)
-        elif advance(self.target, variant, self.key, self._result.written)[1] == before:
-            return
-        self._result.written.append(variant)
+    def _settle_aliases(self, variants: set[str]) -> None:
+        written = self._result.written
+        for alias, members in self._aliases.items():
+            if variants.intersection(members):
+                ahead = {digest for each in members for digest in self._ahead_of(alias, each)}
+                ahead -= {*digests_named_by(self.target, alias)}
+                barred = ahead | self._withdrawals.held_there
+                written += [alias] * settle(self.target, alias, self.key, written, barred).has_moved
+        moved = leave_revoked(self.target, self.key, written)
+        written += [alias for alias, release in moved.items() if release]
 
-    def _may_follow(self, before: str | None, wanted: Manifest) -> bool:
-        theirs, digest = self._theirs, wanted.digest
-        if theirs.has("revoked", digest) or self._ours.has("revoked", digest):
-            return False
-        if self._ours.has("held", digest) and not theirs.has("held", digest):
-            return False
-        return not before or theirs.has("held", before) or bool(theirs.certificates(before))
+    def _ahead_of(self, alias: str, variant: str) -> list[str]:
+        """What the source ranks above its alias and has not moved to, such as unsigned ones."""
+        source, named = self.source, digests_named_by(self.source, alias)
+        ahead: list[str] = []
+        for each in ranked(source, self._theirs, variant):
+            digest = each.image.manifest.digest if each.image else ""
+            if digest in named:
+                is_left = any(withdrawal_of(source, self._theirs, kind, digest) for kind in KINDS)
+                return [] if is_left else ahead
+            ahead.append(digest)
+        return []

@@ -1,21 +1,28 @@
-"""Writes certificate, release and alias. In that order, a crash is harmless."""
+"""Writes place, certificate, release and alias. In that order, a crash is harmless."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torchkiln.errors import Refused
 from torchkiln.formats.certificate import Certificate
 from torchkiln.formats.levels import Level
+from torchkiln.formats.order import Source
 from torchkiln.publish import tags
-from torchkiln.publish.aliases import advance
+from torchkiln.publish.aliases import all_aliases, listing_for, settle
 from torchkiln.publish.attestations import attest
 from torchkiln.publish.evidence import Evidence, attach, gather
+from torchkiln.publish.history import rollback_past
+from torchkiln.publish.ranking import correct, place, shared_aliases, source_in
+from torchkiln.publish.rebuilds import contents_of, withdrawals_of_content
 from torchkiln.publish.sbom import sbom_of
-from torchkiln.publish.signing import SigningKey
-from torchkiln.publish.withdrawals import withdrawal_of
+from torchkiln.publish.signing import PublicKey, SigningKey
+from torchkiln.publish.verify import Verified
+from torchkiln.publish.withdrawals import lift, lift_holds, withdraw, withdrawal_of
 from torchkiln.reference import Reference
 from torchkiln.registry import RemoteImage, Store
+
+_ANYWAY = "push --release-anyway REASON"
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,8 @@ class Release:
     signed: bool = False
     note: str | None = None
     """Why the alias names another image."""
+    shared_alias: str | None = None
+    """Only if its index has this release."""
 
 
 def write_release(
@@ -41,19 +50,36 @@ def write_release(
     key: SigningKey | None = None,
     sbom: bool = False,
     report: Callable[[str], None] = lambda step: None,
+    source: Source | None = None,
+    anyway: str | None = None,
 ) -> Release:
+    """`source` is what is known of this run. `anyway` is a reason to release withdrawn content."""
     digest, variant = image.manifest.digest, certificate.variant
     public = key.public if key else None
     release = tags.release_tag(variant, image.config, digest)
-    reference, listing = store.reference.with_tag(release), tags.Listing(store.tags())
+    reference, listing = store.reference.with_tag(release), listing_for(store, variant)
     if revoked := withdrawal_of(store, listing, "revoked", digest):
-        fix = f"Fix the image, or run `invoke build --force --image {certificate.image}:{variant}`."
+        command = f"invoke build --force test {_ANYWAY} --image {certificate.image}:{variant}"
+        fix = f"Fix the image. To release the same content under a new digest, run `{command}`."
         raise Refused("revoked", f"{reference} cannot be released again. It was {revoked}", fix)
     was_released = is_released(store, release, digest)
+    contents = contents_of(image.config, certificate)
+    if anyway:
+        lift_holds(store, digest, anyway)
+    if was_released:
+        listing = listing.plus(release)
+    else:
+        _admit_content(store, listing, reference, digest, contents, anyway)
 
     written = []
     # Reuse only what our own key signed, or someone else's SBOM would get our signature.
     trusted, _ = gather(store, image, listing.certificates(digest), public)
+    source = _completed(source, image, certificate, trusted if was_released else None)
+    position, records = place(store, listing, variant, image, source, certificate.shared_alias)
+    # A slow pipeline must not take the alias from a rollback that would have passed its release.
+    hold = None if was_released or anyway else rollback_past(store, listing, variant, position)
+    if hold and not withdrawal_of(store, listing, "held", digest):
+        withdraw(store, "held", digest, hold.reason, contents[0])
     if not any(_covers(each, certificate, sbom) for each in trusted):
         with ExitStack() as stack:
             document = next((each.sbom for each in trusted if each.sbom), None)
@@ -69,16 +95,104 @@ def write_release(
         )
         attest(store, image, signed, key)
 
-    named, note = None, None
-    if alias:
-        before, named = advance(store, variant, public, fresh=[*written, release])
-        written += [variant] if named != before else []
-        if named != digest:
-            held = withdrawal_of(store, listing, "held", digest)
-            reason = f"was {held}" if held else "is not the newest release"
-            note = f"The alias `{variant}` does not name {release}, which {reason}."
-    own_alias = variant if named == digest else None
-    return Release(reference, digest, own_alias, certificate.level, written, bool(key), note)
+    if not was_released:
+        records += correct(store, variant, [*records, release])
+    done = Release(reference, digest, None, certificate.level, written, bool(key))
+    return _with_aliases(store, listing, done, variant, public, records) if alias else done
+
+
+def confirm_release(
+    store: Store,
+    release: Release,
+    verified: Verified,
+    source: Source,
+    shared_alias: str | None,
+    key: PublicKey | None,
+) -> Release:
+    """For a push that had nothing to upload: the source stands at this release, as of this run."""
+    variant = verified.certificate.variant
+    listing = listing_for(store, variant).plus(release.reference.version)
+    _, records = place(store, listing, variant, verified.image, source, shared_alias)
+    return (
+        _with_aliases(store, listing, release, variant, key, records) if release.alias else release
+    )
+
+
+def _admit_content(
+    store: Store,
+    listing: tags.Listing,
+    reference: Reference,
+    digest: str,
+    contents: list[str],
+    anyway: str | None,
+) -> None:
+    for withdrawal in withdrawals_of_content(store, listing, contents):
+        record = withdrawal.record
+        if anyway:
+            lift(store, withdrawal, anyway)
+        elif record.digest != digest:
+            known = (each.tag for each in listing.releases if each.is_of(record.digest))
+            raise Refused(
+                record.kind,
+                f"{reference} is a rebuild of {next(known, record.digest)}, with the same content. "
+                f"That was {record}",
+                f"Fix the image. To release it as it is, run `invoke {_ANYWAY}`.",
+            )
+
+
+def _completed(
+    source: Source | None,
+    image: RemoteImage,
+    certificate: Certificate,
+    earlier: list[Evidence] | None,
+) -> Source:
+    """`earlier` are its certificates, if the image has been released before."""
+    if earlier is None:
+        given = source.model_dump(exclude_none=True) if source else {}
+        return Source(**source_in(image.config).model_dump() | given)
+    if not source or source.began:
+        return source or Source()
+    # A further certificate reuses the image checks. New ones mean that the source was read anew.
+    checked = _checked_at(certificate)
+    is_new = all(checked > _checked_at(each.certificate) for each in earlier)
+    return source.model_copy(update={"began": tags.moment(checked) if is_new and earlier else None})
+
+
+def _checked_at(certificate: Certificate) -> str:
+    return max((each.started for each in certificate.results if each.suite == "image"), default="")
+
+
+def _with_aliases(
+    store: Store,
+    before: tags.Listing,
+    release: Release,
+    variant: str,
+    key: PublicKey | None,
+    records: list[str],
+) -> Release:
+    tag = release.reference.version
+    fresh = [*release.written, *records, tag]
+    listing = before.plus(*fresh)
+    # A variant that has just left a shared alias must leave its index too.
+    groups = [*all_aliases(store, listing).items(), *shared_aliases(store, before).items()]
+    names = dict.fromkeys(name for name, members in groups if variant in members)
+    settled = [settle(store, name, key, fresh) for name in names]
+    naming = [each for each in settled if each.names(release.digest)]
+    note = None
+    if not naming:
+        held = withdrawal_of(store, listing, "held", release.digest)
+        reason = f"was {held}" if held else "is not the newest release"
+        note = f"The alias `{settled[0].alias}` does not name {tag}, which {reason}."
+        if not held and (others := [r.reference.version for r in settled[0].releases]):
+            note += f" It names {' and '.join(others)}, from a later commit or a later run."
+        note += " `invoke rollback --to` moves it on purpose."
+    return replace(
+        release,
+        alias=next((each.alias for each in naming if each.alias == variant), None),
+        shared_alias=next((each.alias for each in naming if each.now != release.digest), None),
+        written=[*release.written, *(each.alias for each in settled if each.has_moved)],
+        note=note,
+    )
 
 
 def is_released(store: Store, tag: str, digest: str) -> bool:

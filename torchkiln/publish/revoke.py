@@ -1,13 +1,15 @@
 """Withdraws an image for good. The record is written before the alias moves."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torchkiln.errors import Failed
 from torchkiln.formats.withdrawal import Withdrawal
-from torchkiln.publish.aliases import advance, named_by
+from torchkiln.publish.aliases import all_aliases, settle
+from torchkiln.publish.indexes import digests_named_by
+from torchkiln.publish.rebuilds import content_of
 from torchkiln.publish.signing import PublicKey
-from torchkiln.publish.tags import Listing, names_another_digest, withdrawal_tag
-from torchkiln.publish.verify import require_image
+from torchkiln.publish.tags import Listing, names_another_digest
+from torchkiln.publish.verify import require_images
 from torchkiln.publish.withdrawals import withdraw, withdrawal_of
 from torchkiln.reference import Reference
 from torchkiln.registry import Store
@@ -20,29 +22,42 @@ class Revocation:
     is_new: bool
     aliases: dict[str, str | None]
     """Each alias that named it, with its new release; None where no good release is left."""
+    platforms: dict[str, str] = field(default_factory=dict)
+    """If it was an index: the digest of each of its images, all of which are now revoked."""
+    same_content: list[str] = field(default_factory=list)
+    """Aliases that now name an earlier build of the very content that was revoked."""
 
 
 def revoke(store: Store, reference: Reference, reason: str, key: PublicKey | None) -> Revocation:
-    digest = require_image(store, reference).manifest.digest
-    if names_another_digest(reference.version, digest):
-        cause = f"The release tag {reference} has been moved to another image, {digest}."
-        raise Failed(cause, "Name the image that you mean by its digest.")
-    earlier = withdrawal_of(store, Listing(store.tags()), "revoked", digest)
-    record = earlier or withdraw(store, "revoked", digest, reason)
-    aliases = leave_revoked(store, key, fresh=[withdrawal_tag("revoked", digest)])
-    return Revocation(reference.with_digest(digest), record, not earlier, aliases)
+    images, listing = require_images(store, reference), Listing(store.tags())
+    records, is_new = [], False
+    for image in images.values():
+        if names_another_digest(reference.version, digest := image.manifest.digest):
+            cause = f"The release tag {reference} has been moved to another image, {digest}."
+            raise Failed(cause, "Name the image that you mean by its digest.")
+        if not (record := withdrawal_of(store, listing, "revoked", digest)):
+            record = withdraw(store, "revoked", digest, reason, content_of(store, listing, image))
+            is_new = True
+        records.append(record)
+    aliases = leave_revoked(store, key, [])
+    same_content = [
+        alias
+        for alias in aliases
+        if aliases[alias]
+        for now in require_images(store, store.reference.with_tag(alias)).values()
+        if content_of(store, listing, now) in {record.content for record in records}
+    ]
+    platforms = {name: each.manifest.digest for name, each in images.items() if each.index_digest}
+    reference = reference.with_digest(image.index_digest or digest)
+    return Revocation(reference, records[-1], is_new, aliases, platforms, same_content)
 
 
 def leave_revoked(store: Store, key: PublicKey | None, fresh: list[str]) -> dict[str, str | None]:
-    """Move each alias that names a revoked digest. Returns the release that it names now."""
+    """Move each alias that names a revoked digest. Returns the releases that it names now."""
     listing, moved = Listing([*store.tags(), *fresh]), {}
-    for alias in listing.aliases:
-        if (digest := named_by(store, alias)) and listing.has("revoked", digest):
-            _, now = advance(store, alias, key, fresh)
-            moved[alias] = _release_of(listing, alias, now) if now and now != digest else None
+    for alias in all_aliases(store, listing):
+        named = digests_named_by(store, alias)
+        if any(withdrawal_of(store, listing, "revoked", digest) for digest in named):
+            now = settle(store, alias, key, fresh).releases
+            moved[alias] = " and ".join(each.reference.version for each in now) or None
     return moved
-
-
-def _release_of(listing: Listing, variant: str, digest: str) -> str:
-    named = (each for each in listing.releases if each.variant == variant and each.is_of(digest))
-    return next((each.tag for each in named), digest)

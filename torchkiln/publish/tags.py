@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from typing import Literal
 
 from torchkiln.formats.image import ImageConfig
 from torchkiln.formats.withdrawal import Kind
@@ -14,7 +15,10 @@ from torchkiln.hashing import digest_of, hash_data, hex_of
 _OWN = "cert|candidate|revoked|held|inputs"  # no variant's name starts with one of these
 _RELEASE = re.compile(rf"(?!(?:{_OWN})-)(.+)-(\d{{8}})-([0-9a-f]{{8}})")
 _CERTIFICATE = re.compile(r"cert-([0-9a-f]{64})-.+")
-_WITHDRAWAL = re.compile(r"(?:revoked|held)-[0-9a-f]{64}")
+_WITHDRAWAL = re.compile(r"((?:revoked|held)-(?:content-)?[0-9a-f]{64})(?:-\d+)?")
+_PLACEMENT = re.compile(r"order-(.+-\d{8}-[0-9a-f]{8})-(\d{18})")
+_CANDIDATE = re.compile(r"candidate-(.+)-[0-9a-f]{16}")
+_EVIDENCE = re.compile(r"(?:cert|candidate-checks|sha256)-([0-9a-f]{64})(?:[-.].+)?")
 _EPOCH = datetime.fromtimestamp(0, UTC)
 
 
@@ -36,18 +40,38 @@ class Listing:
         self.tags = set(tags)
         self.releases: list[ReleaseTag] = []
         self.withdrawals: list[str] = []
+        """The first tag of each digest's or content's records."""
         self._certificates: dict[str, list[str]] = defaultdict(list)
+        self._positions: dict[str, list[int]] = defaultdict(list)
         for tag in sorted(self.tags):
             if certificate := _CERTIFICATE.fullmatch(tag):
                 self._certificates[certificate[1]].append(tag)
-            elif _WITHDRAWAL.fullmatch(tag):
-                self.withdrawals.append(tag)
+            elif withdrawal := _WITHDRAWAL.fullmatch(tag):
+                self.withdrawals += [tag] if tag == withdrawal[1] else []
+            elif placement := _PLACEMENT.fullmatch(tag):
+                self._positions[placement[1]].append(int(placement[2]))
             elif release := _RELEASE.fullmatch(tag):
                 self.releases.append(ReleaseTag(tag, release[1], release[2]))
 
+    def plus(self, *tags: str) -> "Listing":
+        """With tags that are known to be there, which some registries are slow to list."""
+        return Listing([*self.tags, *tags])
+
+    @property
+    def variants(self) -> list[str]:
+        return sorted({release.variant for release in self.releases})
+
     @property
     def aliases(self) -> list[str]:
-        return sorted(self.tags & {release.variant for release in self.releases})
+        """Those that have their variant's name."""
+        return [variant for variant in self.variants if variant in self.tags]
+
+    def positions(self, release: str) -> list[int]:
+        """Where it has been placed. The last counts."""
+        return self._positions.get(release, [])
+
+    def placements(self, release: str) -> list[str]:
+        return [placement_tag(release, position) for position in self.positions(release)]
 
     def certificates(self, digest: str) -> list[str]:
         return self._certificates.get(hex_of(digest), [])
@@ -73,9 +97,9 @@ def base_tag(content_id: str) -> str:
 
 
 def created(config: ImageConfig) -> tuple[datetime, datetime]:
-    """What releases are ordered by: the label, and within its second the engine's own time."""
-    engine = _moment(config.created) or _EPOCH
-    return _moment(config.labels.get("org.opencontainers.image.created", "")) or engine, engine
+    """The image's date: the label, and within its second the engine's own time."""
+    engine = moment(config.created) or _EPOCH
+    return moment(config.labels.get("org.opencontainers.image.created", "")) or engine, engine
 
 
 def release_tag(variant: str, config: ImageConfig, digest: str) -> str:
@@ -86,6 +110,26 @@ def release_tag(variant: str, config: ImageConfig, digest: str) -> str:
 
 def is_release(tag: str) -> bool:
     return _RELEASE.fullmatch(tag) is not None
+
+
+def subject_of(tag: str) -> str | None:
+    """The digest that a certificate, staged checks or a list of attachments is about."""
+    evidence = _EVIDENCE.fullmatch(tag)
+    return f"sha256:{evidence[1]}" if evidence else None
+
+
+def placed_release(tag: str) -> str | None:
+    placement = _PLACEMENT.fullmatch(tag)
+    return placement[1] if placement else None
+
+
+def candidate_variant(tag: str) -> str | None:
+    candidate = _CANDIDATE.fullmatch(tag)
+    return candidate[1] if candidate else None
+
+
+def is_derived(tag: str, prefix: Literal["inputs", "index", "base"]) -> bool:
+    return re.fullmatch(f"{prefix}-[0-9a-f]{{64}}", tag) is not None
 
 
 def names_another_digest(tag: str, digest: str) -> bool:
@@ -106,8 +150,29 @@ def withdrawal_tag(kind: Kind, digest: str) -> str:
     return f"{kind}-{hex_of(digest)}"
 
 
-def _moment(text: str) -> datetime | None:
+def content_tag(kind: Kind, content: str) -> str:
+    return f"{kind}-content-{content}"
+
+
+def numbered(tag: str, number: int) -> str:
+    """For the further records of one digest or content, as after a rollback that was undone."""
+    return tag if number == 1 else f"{tag}-{number}"
+
+
+def lift_tag(kind: Kind, record: str) -> str:
+    return f"{kind}-lifted-{hex_of(record)}"
+
+
+def placement_tag(release: str, position: int) -> str:
+    return f"order-{release}-{position:018}"
+
+
+def index_tag(digest: str) -> str:
+    return f"index-{hex_of(digest)}"
+
+
+def moment(text: str) -> datetime | None:
     with suppress(ValueError, OverflowError):
-        moment = datetime.fromisoformat(text)
-        return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
+        time = datetime.fromisoformat(text)
+        return time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC)
     return None

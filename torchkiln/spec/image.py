@@ -52,6 +52,8 @@ class VariantSpec(Strict):
     """An image reference, or a built-in base: `cpu` or `cuda`."""
     platform: Platform | None = None
     """linux/amd64 or linux/arm64; by default the engine's."""
+    alias: VariantName | None = None
+    """A tag to share with variants of other platforms. It names an index of their releases."""
     certify: Level | None = None
     """The minimum level at which the image may be published."""
     args: Variables = {}

@@ -81,6 +81,10 @@ class Variant:
         return {name: text for each in self.lineage for name, text in each.spec.labels.items()}
 
     @property
+    def shared_alias(self) -> str | None:
+        return next((part.alias for part in reversed(self._parts) if part.alias), None)
+
+    @property
     def imports(self) -> list[str]:
         return sorted({module for part in self._parts for module in part.imports})
 
@@ -167,7 +171,27 @@ def variants_of(
             certify=own.certify or spec.certify or usual,
             args={key: arguments.get(key, value) for key, value in args.items()},
         )
+    _check_shared_aliases(variants)
     return variants
+
+
+def _check_shared_aliases(variants: Mapping[str, Variant]) -> None:
+    """An index has one image for each platform. A variant of the alias's own name is in it too."""
+    for alias in {each.shared_alias for each in variants.values()} - {None}:
+        by_platform: dict[str | None, Variant] = {}
+        for each in (v for v in variants.values() if alias in (v.name, v.shared_alias)):
+            where = each.where.at("variants", each.name)
+            if each.shared_alias not in (None, alias):
+                cause = f"Other variants share the alias `{alias}`, and {each} has another."
+                raise BadInput(cause, "Rename the variant or the alias.", where=where)
+            if not each.platform:
+                cause = f"{each} shares the alias `{alias}`, so it needs a `platform`."
+                raise BadInput(cause, "Write linux/amd64 or linux/arm64.", where=where)
+            if (other := by_platform.setdefault(each.platform, each)) is not each:
+                cause = (
+                    f"{other} and {each} share the alias `{alias}`, and are both {each.platform}."
+                )
+                raise BadInput(cause, "Give one of them another alias.", where=where)
 
 
 def _parent(

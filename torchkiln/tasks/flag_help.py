@@ -9,3 +9,4 @@ FIND_IMAGE = (
     "or else all that the registry lists."
 )
 FIND_KEY = "Count only the certificates that this public key signed."
+PLATFORM = "Of an alias that platforms share, take only this one: linux/amd64 or linux/arm64."

@@ -37,6 +37,7 @@ _MAX_DAYS = 365
     log="A file for node 0's output. The other nodes get one each beside it.",
     detach="Leave the job to the cluster, and print its id.",
     dry_run="Print the docker commands, the sbatch script or the manifests, and start nothing.",
+    platform="Of an alias that platforms share, the one to run. The default is this machine's.",
 )
 def launch(
     run: Run,
@@ -55,6 +56,7 @@ def launch(
     log: str = "",
     detach: bool = False,
     dry_run: bool = False,
+    platform: str = "",
 ) -> None:
     """Verify an image, and run a command in it: launch REF [--options] -- COMMAND"""
     from torchkiln.launch.site import parse_mount
@@ -80,13 +82,15 @@ def launch(
     check_reference(ref)
     launcher = run.services.launcher(on)
     launcher.validate(user=options.user, detach=detach)
-    verified = verify_reference(run.services, ref, level, key)
+    verified = verify_reference(run.services, ref, level, key, platform)
     signed = (
         "the key signed that"
         if verified.authenticated
         else "with no key, nothing was authenticated"
     )
     terminal.say(f"{verified.reference} is certified at `{verified.certificate.level}`; {signed}.")
+    if len(verified.platforms) > 1:
+        terminal.say(f"It is for {verified.image.config.platform}. --platform takes another.")
     if verified.held:
         terminal.warn(f"It was {verified.held}")
     job = job_for(launcher, options, verified)

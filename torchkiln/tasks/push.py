@@ -21,14 +21,19 @@ if TYPE_CHECKING:
     selects=True,
     uploads="releases",
     results="Publish by the results under this folder, from other runners. Needs no engine.",
+    release_anyway="Release content that was revoked or rolled back from. Takes the reason.",
     json=JSON,
 )
-def push(run: Run, results: str = "", json: bool = False) -> None:
+def push(
+    run: Run, results: str = "", json: bool = False, release_anyway: str | None = None
+) -> None:
     """Publish the certified images, each with its certificate. Never builds."""
     from torchkiln.pipeline.push import push_all
     from torchkiln.pipeline.push_results import push_by_results
+    from torchkiln.pipeline.withdraw import reason_to_release
 
-    published = push_by_results(run, Path(results)) if results else push_all(run)
+    anyway = reason_to_release(release_anyway)
+    published = push_by_results(run, Path(results), anyway) if results else push_all(run, anyway)
     if json:
         terminal.show_json(
             [
@@ -48,7 +53,7 @@ def _show(published: Mapping[str, Published], engine: Engine | None) -> None:
     rows = [
         [
             each.release.reference,
-            each.release.alias or "",
+            ", ".join(dict.fromkeys(filter(None, (each.release.alias, each.release.shared_alias)))),
             each.release.level,
             "new" if each.release.written else "unchanged",
         ]

@@ -24,10 +24,12 @@ def revoke(run: Run, ref: str, reason: str = "", json: bool = False) -> None:
     done = revoke_image(run.services, ref, reason)
     if json:
         record = done.record.model_dump(include={"digest", "reason", "time"})
-        state = {"new": done.is_new, "aliases": done.aliases}
+        state = {"new": done.is_new, "aliases": done.aliases, "platforms": done.platforms}
         terminal.show_json({"reference": str(done.reference), **record, **state})
     else:
         terminal.show(f"{done.reference} {'is' if done.is_new else 'was already'} {done.record}")
+        for platform, digest in done.platforms.items():
+            terminal.show(f"That is an index, and its {digest} for {platform} is revoked.")
     for alias, release in done.aliases.items():
         if release:
             terminal.show(f"{done.reference.with_tag(alias)} now names {release}.")
@@ -37,3 +39,8 @@ def revoke(run: Run, ref: str, reason: str = "", json: bool = False) -> None:
                 "revoked image: `verify` refuses it, but `docker pull` does not. "
                 "Push a fixed image, or use `rollback --to` with a held one."
             )
+    for alias in done.same_content:
+        terminal.warn(
+            f"What {done.reference.with_tag(alias)} names now is another build of the same "
+            "content. If the reason holds for it too, revoke it as well."
+        )

@@ -28,8 +28,10 @@ def rollback(
     done = roll_back_alias(run.services, run.options.image, to, reason)
     if json:
         names = {"alias": str(done.alias), "release": str(done.release), "digest": done.digest}
-        terminal.show_json(names | {"held": list(map(str, done.held))})
+        platforms = {platform: str(release) for platform, release in done.platforms.items()}
+        terminal.show_json(names | {"held": list(map(str, done.held)), "platforms": platforms})
         return
     for release in done.held:
         terminal.show(f"Held {release}.")
-    terminal.show(f"{done.alias} now names {done.release.tag}.")
+    named = " and ".join(each.version for each in done.platforms.values() or [done.release])
+    terminal.show(f"{done.alias} now names {named}.")

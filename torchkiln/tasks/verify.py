@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from torchkiln import terminal
 from torchkiln.errors import BadInput
 from torchkiln.tasks.chain import kiln_task
-from torchkiln.tasks.flag_help import JSON, KEY, LEVEL
+from torchkiln.tasks.flag_help import JSON, KEY, LEVEL, PLATFORM
 
 if TYPE_CHECKING:
     from torchkiln.formats.results import Waiver
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     key=f"{KEY} By default, the setting public_key.",
     save="Write the certificate, its signature, the package list and the SBOM to this folder.",
     json=JSON,
+    platform=PLATFORM,
 )
 def verify(
     run: Run,
@@ -31,6 +32,7 @@ def verify(
     key: str | None = None,
     save: str | None = None,
     json: bool = False,
+    platform: str = "",
 ) -> None:
     """Check a published image against its certificate, without pulling it."""
     from torchkiln.pipeline.verify import verify_reference
@@ -38,7 +40,7 @@ def verify(
 
     if save is not None and (not save or Path(save).is_file()):
         raise BadInput(f"{save!r} is not a folder.", "Name one, new or not.", where="--save")
-    verified = verify_reference(run.services, ref, level, key)
+    verified = verify_reference(run.services, ref, level, key, platform)
     saved = save_evidence(verified, Path(save)) if save else []
     if json:
         terminal.show_json(_as_json(verified) | {"saved": list(map(str, saved))})
@@ -73,6 +75,7 @@ def _as_json(verified: Verified) -> dict[str, object]:
             for each in verified.evidence
         ],
         "ignored": verified.ignored,
+        "platforms": verified.platforms,
     }
 
 
@@ -109,6 +112,9 @@ def _show_verdict(verified: Verified) -> None:
         show(f"It has an SPDX SBOM, {verified.sbom.digest[:19]}.")
     if verified.held:
         show(f"It was {verified.held}")
+    for platform, digest in verified.platforms.items():
+        if platform != best.platform:
+            show(f"The index also has {digest[:19]} for {platform}, which passes too.")
     for problem in verified.ignored:
         show(f"Ignored {problem}")
     show(f"The certificate matches the image. {_authenticity(verified)}")

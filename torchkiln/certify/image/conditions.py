@@ -27,6 +27,7 @@ def checks_hash(variant: Variant, fleet: Fleet) -> str:
             variant.speed.model_dump_json(),
             variant.certify,
             {name: pool.model_dump_json() for name, pool in fleet.items()},
+            variant.shared_alias,  # the certificate names it
         ]
     )
 
