@@ -90,7 +90,7 @@ jobs:
     permissions: {contents: read, id-token: write} # the token is for `signing_key: keyless`
     steps:
       - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
-        with: {persist-credentials: false}
+        with: {persist-credentials: false, fetch-depth: 0} # history ranks the releases
       - uses: sigstore/cosign-installer@faadad0cce49287aee09b3a48701e75088a2c6ad # v4.0.0
         with: {cosign-release: v3.0.4}
       - uses: docker/login-action@c94ce9fb468520275223c153574b00df6fe4bcc9 # v3.7.0

@@ -23,9 +23,9 @@ from torchkiln.spec.workspace import Workspace
 
 # The others build images of the same few names, so they must not run at the same time.
 BUILD_NO_SHARED_NAME = re.compile(
-    r"launching/|workspace/|test_(any_image|audit|examples|finding|gallery\.|gallery_launch|"
-    r"mirroring|old_torch|push_faults|referrers|registry_|released|rollback|runners|signing|"
-    r"source_builds|standard_tools|training)"
+    r"launching/|workspace/|test_(alias_machine|any_image|audit|examples|finding|gallery\.|"
+    r"gallery_launch|mirroring|old_torch|order|pruning|push_faults|referrers|registry_|released|"
+    r"rollback|runners|shared_aliases|signing|source_builds|standard_tools|training)"
 )
 
 

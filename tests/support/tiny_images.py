@@ -33,13 +33,13 @@ def tiny_root():
     return buffer.getvalue()
 
 
-def tiny_image(store, hour=0, root=None, env=()):
+def tiny_image(store, hour=0, root=None, arch="amd64", env=(), variant="cpu"):
     """A candidate that was made so many hours into 2026."""
     root = root or tiny_root()
     created = datetime(2026, 1, 1, tzinfo=UTC) + timedelta(hours=hour)
     config = {
         "os": "linux",
-        "architecture": "amd64",
+        "architecture": arch,
         "created": created.isoformat(),
         "config": {"Env": list(env)} if env else {},
         "rootfs": {"type": "layers", "diff_ids": [digest_of(root)]},
@@ -52,7 +52,7 @@ def tiny_image(store, hour=0, root=None, env=()):
         "layers": [store.put_blob(f"{_DOCKER}.image.rootfs.diff.tar.gzip", layer)],
     }
     manifest = Manifest(json.dumps(data, indent=3).encode(), data["mediaType"])
-    store.put_manifest(tag := candidate_tag("cpu", manifest.digest), manifest)
+    store.put_manifest(tag := candidate_tag(variant, manifest.digest), manifest)
     return store.image(tag)
 
 
@@ -70,8 +70,9 @@ def certificate_of(image, gpus=0, variant="cpu", **changes):
     )
 
 
-def push(store, image, gpus=0, variant="cpu", alias=True, **options):
-    return write_release(store, image, certificate_of(image, gpus, variant), alias=alias, **options)
+def push(store, image, gpus=0, variant="cpu", alias=True, shared=None, **options):
+    certificate = certificate_of(image, gpus, variant, shared_alias=shared)
+    return write_release(store, image, certificate, alias=alias, **options)
 
 
 def history(store, *hours, **options):

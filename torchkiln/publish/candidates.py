@@ -1,6 +1,6 @@
 """Uploads a candidate, and keeps its image checks beside it for the runners that come next."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from torchkiln.certify.records import ImageChecks
@@ -10,7 +10,7 @@ from torchkiln.formats.image import ImageConfig
 from torchkiln.formats.results import Results
 from torchkiln.hashing import digest_of, hex_of
 from torchkiln.publish import tags
-from torchkiln.registry import Denied, RemoteImage, Repository
+from torchkiln.registry import Denied, RemoteImage, Repository, Store
 
 _ARTIFACT_TYPE = "application/vnd.torchkiln.results.v1+json"
 
@@ -51,14 +51,16 @@ def keep_checks(repository: Repository, digest: str, checks: ImageChecks) -> Non
         repository.put_artifact(tag, _ARTIFACT_TYPE, {"application/json": content})
 
 
-def staged_checks(repository: Repository, image: RemoteImage) -> ImageChecks | None:
-    """The latest, if `stage` pushed this image."""
+def staged_checks(
+    repository: Store, image: RemoteImage, listed: Iterable[str] | None = None
+) -> ImageChecks | None:
+    """The latest, if `stage` pushed this image. `listed` spares the listing of the tags."""
     prefix = tags.staged_checks_prefix(image.manifest.digest)
     found = [
         Results.parse(
             repository.artifact_file(tag, "application/json"), repository.reference.with_tag(tag)
         )
-        for tag in repository.tags()
+        for tag in (repository.tags() if listed is None else sorted(listed))
         if tag.startswith(prefix)
     ]
     return ImageChecks.latest(

@@ -107,7 +107,8 @@ class Mirror:
         self._withdrawals.cover(release, verified, is_new=not is_there)
         if not is_there:
             self.copier.report(tag)
-            self.copier.copy_blobs(self.source, self.target, manifest)
+            # With no tag at first, or a `prune` would take its certificates for a crash's remains.
+            self.copier.copy(self.source, self.target, manifest.digest, manifest)
         self._copy_artifacts(self._theirs.certificates(manifest.digest))
         self._copy_artifacts(self._theirs.placements(tag)[::-1])
         if not (is_there or is_released(self.target, tag, manifest.digest)):

@@ -82,6 +82,7 @@ def copy(source: Store, target: Store, digest: str, copier: Copier) -> list[Mani
 def delete_attached(store: Store, digest: str) -> None:
     """The lists go last, so that a second attempt finds what the first has left."""
     for manifest in attached(store, digest):
+        delete_attached(store, manifest.digest)  # such as the signature of an SBOM
         store.delete(manifest.digest)
     for tag in (attestation_tag(digest), fallback_tag(digest)):
         if named := store.digest(tag):

@@ -39,11 +39,10 @@ class Layout(Store):
         return None
 
     def put_manifest(self, tag: str, manifest: Manifest) -> None:
-        entry = self.put_blob(manifest.media_type, manifest.content)
-        if tag != manifest.digest:
-            entry["annotations"] = {_NAME: tag}
+        untagged = self.put_blob(manifest.media_type, manifest.content)
+        entry = untagged if tag == manifest.digest else untagged | {"annotations": {_NAME: tag}}
         with exclusive(self.folder / ".lock", str(self.folder)), self.well_formed("index.json"):
-            others = (each for each in self._entries() if each != entry and _tag_of(each) != tag)
+            others = (each for each in self._entries() if each != untagged and _tag_of(each) != tag)
             self._write_index([*others, entry])
 
     def delete(self, digest: str, tags: Collection[str] = ()) -> None:

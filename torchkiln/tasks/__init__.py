@@ -14,7 +14,7 @@ GROUPS = {
     "Build, certify and publish": ["lock", "render", "build", "test", "stage", "push"],
     "Keep images current": ["bump", "diff"],
     "Find and use an image": ["catalog", "pick", "verify", "report", "launch"],
-    "Run the registry": ["audit", "rollback", "revoke", "mirror"],
+    "Run the registry": ["audit", "rollback", "revoke", "mirror", "prune"],
     "Set up CI and editors": ["matrix", "schema"],
     "Clean up": ["clean", "down"],
 }
