@@ -1,9 +1,19 @@
-"""The order of Debian's versions and of Python's."""
+"""Debian's versions and Python's: their order, and the releases that they stand for."""
 
 import re
 from itertools import zip_longest
 
 from packaging.version import InvalidVersion, Version
+
+
+def python_readings(text: str) -> list[str]:
+    """Advisories list releases. 2.3.0a0+ebedce2 may have 2.3.0's faults, and lack its fixes."""
+    try:
+        version = Version(text)
+    except InvalidVersion:
+        return [text]
+    release = version.base_version if version.is_prerelease else version.public
+    return list(dict.fromkeys([release, version.public, text]))
 
 
 def compare_python(one: str, other: str) -> int:

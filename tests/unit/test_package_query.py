@@ -30,6 +30,11 @@ PACKAGES = Packages(
         ("torch<2.6", True),  # NGC's build predates the release that has the fix
         ("torch>=2.6", False),
         ("torch<=2.5.1", False),
+        ("torch>=2.6,<2.6.1", True),  # and it may have what that release brought
+        ("torch==2.6.0", True),
+        ("torch>2.6,<2.7", False),
+        ("openssl<3.0.12", True),
+        ("openssl<3.0.11", False),
         ("odd<1.2", True),
         ("odd>1.2", False),
         ("git<2.40", True),

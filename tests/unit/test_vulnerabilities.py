@@ -167,6 +167,7 @@ def test_severity_comes_from_whatever_the_record_has(site):
         python("medium:github", database_specific={"severity": "MODERATE"}),
         python("high:per-package", {"severity": cvss("high")}),
         python("unrated:none"),
+        python("unrated:null", severity=None, aliases=None),
         python("unrated:garbled", severity=[{"type": "CVSS_V3", "score": "CVSS:3.1/nonsense"}]),
         python("low:twin-a", rated="low", aliases=["CVE-2026-7"]),
         python("low:twin-b", aliases=["CVE-2026-7"]),

@@ -13,7 +13,7 @@ from packaging.version import InvalidVersion, Version
 from torchkiln.certify.vulnerabilities.components import apt_sources
 from torchkiln.errors import BadInput
 from torchkiln.formats.results import Packages
-from torchkiln.versions import debian_parts, dpkg_order
+from torchkiln.versions import debian_parts, dpkg_order, python_readings
 
 _QUERY = re.compile(r"([A-Za-z0-9][A-Za-z0-9.+_-]*)(.*)")
 _CLAUSE = re.compile(r"(<[<=]?|>[>=]?|==?|!=|~=)v?([0-9][A-Za-z0-9.+:~!-]{0,200}(?:(?<=\.)\*)?)")
@@ -51,12 +51,18 @@ class PackageQuery:
         return {
             label: version
             for label, version, holds in self._named_in(packages)
-            if all(holds(version, *clause) for clause in self.clauses)
+            for reading in self._readings(version, holds)
+            if all(holds(reading, *clause) for clause in self.clauses)
         }
 
     def is_named_in(self, packages: Packages) -> bool:
         """In any version."""
         return any(self._named_in(packages))
+
+    def _readings(self, version: str, holds: _Holds) -> list[str]:
+        """An advisory's range has an end. In it, 2.3.0a0 may have the fault that 2.3.0 has."""
+        has_end = any(sign in ("<", "<=", "==", "~=") for sign, _ in self.clauses)
+        return python_readings(version) if has_end and holds is _python_holds else [version]
 
     def _named_in(self, packages: Packages) -> Iterator[tuple[str, str, _Holds]]:
         python, debian = canonicalize_name(self.name), self.name.lower()

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from packaging.utils import canonicalize_name
 from pydantic import BeforeValidator
@@ -11,7 +11,9 @@ from torchkiln.certify.vulnerabilities.components import PYPI
 from torchkiln.formats.document import Record
 
 _UBUNTU = re.compile(r"Ubuntu:(?:Pro:)?(\d+\.\d+)(?::LTS)?")
-Names = Annotated[list[str], BeforeValidator(lambda value: value or [])]
+_Item = TypeVar("_Item")
+Many = Annotated[list[_Item], BeforeValidator(lambda value: value or [])]
+"""The schema allows null for an empty list."""
 
 
 class Score(Record):
@@ -42,7 +44,7 @@ class Heading(Record):
     id: str
     modified: str = ""
     withdrawn: str | None = None
-    affected: list[Mention] = []
+    affected: Many[Mention] = []
 
 
 class Range(Record):
@@ -52,8 +54,8 @@ class Range(Record):
 
 class Affected(Mention):
     ranges: list[Range] = []
-    versions: Names = []
-    severity: list[Score] = []
+    versions: Many[str] = []
+    severity: Many[Score] = []
     ecosystem_specific: dict[str, Any] | None = None
     database_specific: dict[str, Any] | None = None
 
@@ -70,13 +72,13 @@ class Affected(Mention):
 
 class Advisory(Record):
     id: str
-    aliases: Names = []
-    upstream: Names = []
+    aliases: Many[str] = []
+    upstream: Many[str] = []
     summary: str = ""
     details: str = ""
-    severity: list[Score] = []
+    severity: Many[Score] = []
     database_specific: dict[str, Any] | None = None
-    affected: list[Affected] = []
+    affected: Many[Affected] = []
 
     @property
     def cves(self) -> set[str]:

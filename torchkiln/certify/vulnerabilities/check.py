@@ -40,7 +40,9 @@ def check_vulnerabilities(
     )
     lines = [
         f"{len(new)} of severity {policy} ({tally(new)}):\n{in_full(new)}" if new else "",
-        "If its base has these, name that with --base." if new and not target.base else "",
+        "If its base has these, name that with --base."
+        if new and not packages.base_details
+        else "",
         excuse(VULNERABILITY_GATE, [each.fault for each in waived], waivers)[1],
         f"As in the base: {in_short(inherited)}." if inherited else "",
         f"Scanned {len(target.image)} packages against advisories up to {updated}.",

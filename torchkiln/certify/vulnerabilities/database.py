@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import TypeVar
 from zipfile import BadZipFile, ZipFile
@@ -41,10 +42,11 @@ class Excerpt:
 @dataclass(frozen=True)
 class Database:
     folder: Path
-    cache: Path
+    index_folder: Path
 
     def fingerprint(self) -> str:
-        return hash_data([(file := self._archive(f)) and hash_file(file) for f in _FAMILIES])
+        files = map(self._archive, _FAMILIES)
+        return hash_data([file and _hash_of(file, file.stat().st_ctime_ns) for file in files])
 
     def require(self) -> None:
         if not any(map(self._archive, _FAMILIES)):
@@ -85,7 +87,7 @@ class Database:
         """Cached, because Ubuntu's archive unpacks to gigabytes."""
         contents = [[each.filename, each.CRC, each.file_size] for each in archive.infolist()]
         readers = [hash_file(Path(__file__).with_name(f)) for f in ("advisory.py", "database.py")]
-        file = self.cache / f"osv-{hash_data([contents, readers])}.json"
+        file = self.index_folder / f"osv-{hash_data([contents, readers])}.json"
         if not file.exists():
             write_atomically(file, _index_of(archive).model_dump_json())
         return Index.model_validate_json(file.read_bytes())
@@ -94,6 +96,12 @@ class Database:
         return "\n".join(
             f"Download {_SOURCE}/{each}/all.zip to {self.folder / each}/." for each in families
         )
+
+
+@cache
+def _hash_of(file: Path, changed: int) -> str:
+    """Every variant asks, and the archives have hundreds of megabytes."""
+    return hash_file(file)
 
 
 def _index_of(archive: ZipFile) -> Index:

@@ -4,14 +4,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cmp_to_key
 
-from packaging.version import InvalidVersion, Version
-
 from torchkiln.certify.vulnerabilities.advisory import Advisory, cves_among
 from torchkiln.certify.vulnerabilities.components import PYPI, Package
 from torchkiln.certify.vulnerabilities.database import Database
 from torchkiln.certify.vulnerabilities.scanner import Advisories, Match, match, require_scanner
 from torchkiln.spec.vulnerabilities import SEVERITIES, Severity, plain_severity
-from torchkiln.versions import compare_debian, compare_python
+from torchkiln.versions import compare_debian, compare_python, python_readings
 
 _CVSS_FLOORS: dict[Severity, float] = {"critical": 9, "high": 7, "medium": 4, "low": 0}
 _MAX_SUMMARY = 200
@@ -66,15 +64,8 @@ def scan(database: Database, packages: Iterable[Package]) -> Scan:
 
 
 def _spellings(package: Package) -> list[Package]:
-    """Advisories list releases. 2.3.0a0+ebedce2 may have 2.3.0's faults, and lack its fixes."""
-    try:
-        version = Version(package.version) if package.ecosystem == PYPI else None
-    except InvalidVersion:
-        version = None
-    if not version:
-        return [package]
-    release = version.base_version if version.is_prerelease else version.public
-    versions = dict.fromkeys([release, version.public, package.version])
+    is_pythons = package.ecosystem == PYPI
+    versions = python_readings(package.version) if is_pythons else [package.version]
     return [package._replace(version=each) for each in versions]
 
 
