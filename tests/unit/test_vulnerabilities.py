@@ -1,9 +1,6 @@
-"""The check and the gate, with the real osv-scanner and records that the tests write."""
+"""What the check finds, with the real osv-scanner and records that the tests write."""
 
-import json
-import os
 from datetime import date
-from zipfile import ZipFile
 
 import pytest
 
@@ -12,50 +9,13 @@ from tests.support.advisories import (
     affects,
     cvss,
     listing,
-    path_with_scanner,
     write_database,
 )
-from tests.support.results import results_on
-from torchkiln.certify.vulnerabilities.check import (
-    check_vulnerabilities,
-    needs_new_scan,
-    passes_scan,
-    require_scan,
-)
-from torchkiln.errors import BadInput, Refused, Unavailable
-from torchkiln.formats.results import Packages, Waiver
-from torchkiln.spec.settings import Settings, load_settings
-
-CHECK = "no-known-vulnerabilities"
-JAMMY, BOOKWORM = "Ubuntu:22.04:LTS", "Debian:12"
-URLLIB3 = listing({"urllib3": "1.26.5"})
-ONE = advisory("GHSA-1", affects("urllib3", "1.26.19"), aliases=["CVE-2026-1"])
-
-
-class Site:
-    def __init__(self, folder):
-        self.folder, self.database = folder, folder / "osv"
-
-    def settings(self, **policy):
-        return Settings(home=self.folder, vulnerabilities={"database": self.database, **policy})
-
-    def check(self, packages, *records, waivers=(), **policy):
-        if records:
-            write_database(self.database, *records)
-        return check_vulnerabilities(self.settings(**policy), packages, waivers, self.folder)
-
-    def findings(self, packages, *records, **options):
-        self.check(packages, *records, **options)
-        return json.loads((self.folder / "vulnerabilities.json").read_text())
-
-    def ids(self, packages, *records, **options):
-        return {each["advisory"] for each in self.findings(packages, *records, **options)}
-
-
-@pytest.fixture
-def site(tmp_path, monkeypatch):
-    monkeypatch.setenv("PATH", path_with_scanner())
-    return Site(tmp_path)
+from tests.support.scanning import BOOKWORM, CHECK, JAMMY, ONE, URLLIB3
+from torchkiln.certify.vulnerabilities.findings import ScanTarget, assess, database_of
+from torchkiln.certify.vulnerabilities.scan import scan
+from torchkiln.certify.vulnerabilities.wording import cure
+from torchkiln.formats.results import Waiver
 
 
 def waiver(*only, until=date.max):
@@ -148,7 +108,24 @@ def test_vendored_copies_count_and_apts_python_packages_do_not(site):
     assert [each["vendored_in"] for each in site.findings(packages, *records)] == [
         "ray/thirdparty_files"
     ]
-    assert "needs a release of ray that has aiohttp 3.10" in site.check(packages).message
+
+
+@pytest.mark.parametrize(
+    ("folder", "is_inherited", "expected"),
+    [
+        ("ray/thirdparty_files", False, "needs a release of ray that has aiohttp 3.10"),
+        ("pip/_vendor", True, "needs a release of pip that has aiohttp 3.10, from a newer base"),
+        ("/opt/tool/site-packages", False, "upgrade to aiohttp 3.10"),
+        ("/opt/tool/site-packages/ray/files", False, "needs a release of ray that has"),
+    ],
+)
+def test_a_vendored_copy_is_cured_by_the_package_that_has_it(site, folder, is_inherited, expected):
+    copies = {"vendored": {folder: {"aiohttp": "3.9"}}}
+    target = ScanTarget.of(listing(base=listing(**copies) if is_inherited else None, **copies), [])
+    policy = site.settings().vulnerabilities
+    write_database(site.database, advisory("A", affects("aiohttp", "3.10")))
+    found = scan(database_of(policy, site.folder), target.packages)
+    assert cure(assess(target, found, policy).findings).startswith(expected)
 
 
 def test_severity_comes_from_whatever_the_record_has(site):
@@ -195,7 +172,8 @@ def test_the_setting_leaves_out_the_mild_and_the_unfixed_but_never_the_unrated(s
     assert site.ids(URLLIB3, severity="critical") == {"UNFIXED", "UNRATED", "MAL-2026-1"}
     strict = {"severity": "high", "only_fixed": True}
     assert site.ids(URLLIB3, **strict) == {"FIXED", "UNRATED", "MAL-2026-1"}
-    assert "3 more are not high or worse, with a fix" in site.check(URLLIB3, **strict).message
+    said = site.check(URLLIB3, **strict).message
+    assert "counts high or worse, with a fix, and so leaves out 3" in said
 
 
 def test_the_upgrade_fixes_everything_and_brings_nothing_new(site):
@@ -235,7 +213,9 @@ def test_a_waiver_excuses_the_advisory_that_it_names_and_no_other(site):
     for useless in (waiver("CVE-2026-11"), waiver("urllib3"), waiver("GHSA-1", until=date.min)):
         assert site.check(URLLIB3, waivers=[useless]).status == "failed"
     second = advisory("GHSA-2", affects("urllib3"))
-    assert site.check(URLLIB3, ONE, second, waivers=[waiver("GHSA-1")]).culprits == ["GHSA-2"]
+    check = site.check(URLLIB3, ONE, second, waivers=[waiver("cve-2026-1", "urllib3")])
+    assert check.culprits == ["GHSA-2"]
+    assert "A waiver names urllib3, but no advisory" in check.message
 
 
 def test_a_notice_of_several_cves_is_judged_by_each(site):
@@ -249,157 +229,3 @@ def test_a_notice_of_several_cves_is_judged_by_each(site):
     assert site.check(packages, waivers=[waiver("DSA-1")]).status == "waived"
     [left] = site.findings(packages, first, notice, severity="high")
     assert (left["advisory"], left["aliases"]) == ("DSA-1", ["CVE-2026-2"])
-
-
-def with_member(content):
-    def change(file):
-        with ZipFile(file, "a") as archive:
-            archive.writestr("more.json", content)
-
-    return change
-
-
-@pytest.mark.parametrize(
-    ("damage", "said"),
-    [
-        (lambda file: file.unlink(), "has no advisory for Debian:12"),
-        (lambda file: ZipFile(file, "w").close(), "has no advisory for Debian:12"),
-        (lambda file: file.write_bytes(b""), "is damaged"),
-        (lambda file: file.write_bytes(file.read_bytes()[:-30]), "is damaged"),
-        (with_member("{"), "more.json in .* is not an OSV record"),
-    ],
-)
-def test_a_database_that_is_not_whole_is_no_clean_bill(site, damage, said):
-    damage(write_database(site.database) / "Debian/all.zip")
-    with pytest.raises(Unavailable, match=said):
-        site.check(URLLIB3)
-
-
-def test_nor_is_a_missing_one_or_one_for_other_releases(site):
-    with pytest.raises(Unavailable, match=r"(?s)no vulnerability database.*PyPI/all.zip"):
-        site.check(URLLIB3)
-    assert not site.database.exists()
-    write_database(site.database)
-    for system, said in (("ubuntu 24.04", "Ubuntu:24.04"), ("kali 2026.1", "only Debian's")):
-        with pytest.raises(Unavailable, match=said):
-            site.check(listing(os=system))
-
-
-def test_the_scanners_own_download_serves_as_the_database(site):
-    write_database(site.database / "osv-scanner", ONE)
-    assert site.check(URLLIB3).culprits == ["GHSA-1"]
-
-
-@pytest.mark.parametrize(
-    ("script", "said"),
-    [
-        (None, "not installed"),
-        ("echo broken; exit 127", "(?s)osv-scanner failed.*broken"),
-        ("""echo '{"results": []}' > found.json""", "did not use the advisories"),
-    ],
-)
-def test_nor_is_a_scanner_that_does_not_scan(site, monkeypatch, script, said):
-    if script:
-        (site.folder / "osv-scanner").write_text(f"#!/bin/sh\n{script}\n")
-        (site.folder / "osv-scanner").chmod(0o755)
-    monkeypatch.setenv("PATH", os.fspath(site.folder))
-    with pytest.raises(Unavailable, match=said):
-        site.check(URLLIB3, ONE)
-
-
-def test_an_image_without_dpkg_is_said_to_be_partly_scanned(site):
-    bare = URLLIB3.model_copy(update={"details": URLLIB3.base_details, "apt": {}})
-    assert "no system package is scanned" in site.check(bare, ONE).message
-
-
-@pytest.mark.parametrize(
-    ("base_files", "expected"),
-    [("12.4+deb12u7", {"D"}), ("12ubuntu4.6", {"U"}), ("99ubuntu1", set())],
-)
-def test_a_list_of_binary_packages_gives_away_its_release_and_common_sources(
-    site, base_files, expected
-):
-    apt = {"base-files": base_files, "zlib1g": "1:1.2.13-1+b1"}
-    records = [
-        advisory("D", affects("zlib", ecosystem=BOOKWORM, last="1:1.2.13-1")),
-        advisory("U", affects("zlib", ecosystem=JAMMY)),
-    ]
-    packages = Packages(python={}, unlocked={}, apt_added={}, apt=apt)
-    assert site.ids(packages, *records) == expected
-    assert "Incomplete" in site.check(packages).message
-
-
-def scanned_results(site, packages, **options):
-    checks, recipes = results_on()
-    scanned = {"checks": [*checks.checks, site.check(packages, **options)], "packages": packages}
-    return [checks.model_copy(update=scanned), recipes]
-
-
-def test_results_are_out_of_date_once_the_database_or_the_setting_changes(site):
-    write_database(site.database)
-    checks, recipes = scanned_results(site, URLLIB3)
-    assert not needs_new_scan(site.settings(), checks)
-    assert not needs_new_scan(site.settings(severity="high"), recipes)
-    assert needs_new_scan(site.settings(), results_on()[0])
-    assert needs_new_scan(site.settings(severity="high"), checks)
-    assert needs_new_scan(site.settings(only_fixed=True), checks)
-    write_database(site.database, ONE)
-    assert needs_new_scan(site.settings(), checks)
-    assert not needs_new_scan(Settings(), checks)
-
-
-def test_the_gate_wants_the_check_and_scans_again(site):
-    def refusal(results, **policy):
-        assert not passes_scan(site.settings(**policy), results)
-        with pytest.raises(Refused) as raised:
-            require_scan(site.settings(**policy), "app:default", results)
-        return raised.value.code
-
-    write_database(site.database)
-    results = scanned_results(site, URLLIB3)
-    assert passes_scan(site.settings(), results)
-    assert passes_scan(Settings(), results_on())
-    assert refusal(results_on()) == "not-scanned"
-    alone = results[0].model_copy(update={"partial": True})
-    assert refusal([*results_on(), alone]) == "not-scanned"
-
-    write_database(site.database, ONE)
-    assert refusal(results) == "vulnerable"
-    assert passes_scan(site.settings(severity="critical"), results)
-    (site.database / "PyPI/all.zip").unlink()
-    assert not passes_scan(site.settings(), results)
-
-
-def test_the_setting_is_a_section_a_folder_or_a_variable(kiln, monkeypatch):
-    def loaded():
-        policy = load_settings(kiln.root).vulnerabilities
-        return policy.database, policy.severity, policy.only_fixed
-
-    kiln.write(
-        "torchkiln.yaml", "vulnerabilities: {database: osv, severity: HIGH, only_fixed: true}"
-    )
-    assert loaded() == (kiln.root / "osv", "high", True)
-    kiln.write("torchkiln.yaml", "vulnerabilities: osv")
-    assert loaded() == (kiln.root / "osv", "low", False)
-    monkeypatch.setenv("TORCHKILN_VULNERABILITIES", f"database={kiln.root}/b,severity=moderate")
-    assert loaded() == (kiln.root / "b", "medium", False)
-
-
-@pytest.mark.parametrize(
-    ("section", "said"),
-    [
-        ("{severity: high}", "`database` is missing"),
-        ("{database: osv, severity: severe}", "'critical'"),
-        ("{database: osv, only_fix: true}", "Did you mean `only_fixed`"),
-        ("database=osv,severty=high", "Did you mean `severity`"),
-    ],
-)
-def test_a_wrong_setting_is_refused(kiln, section, said):
-    kiln.write("torchkiln.yaml", f"vulnerabilities: {section}")
-    with pytest.raises(BadInput, match=said):
-        load_settings(kiln.root)
-
-
-def test_a_waiver_has_to_name_an_advisory(kiln):
-    kiln.spec(f"base: cpu\nwaivers: [{{check: {CHECK}, reason: All, until: 2099-01-01}}]")
-    assert "has to name its advisories" in kiln("status", status=2).err

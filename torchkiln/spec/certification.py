@@ -3,7 +3,7 @@
 import re
 from contextlib import suppress
 from datetime import date
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, WithJsonSchema, model_validator
 
@@ -82,10 +82,15 @@ class WaiverSpec(Strict):
             if data.get("check") in ALL_OR_NOTHING:
                 cause = f"{data['check']} judges the image as a whole, so `only` can name nothing"
                 raise problem(cause, "Remove `only`.", key="only")
-        elif isinstance(data, dict) and data.get("check") == VULNERABILITY_GATE:
-            fix = "Add `only`, as in `only: [CVE-2025-32434]`."
-            raise problem(f"A waiver of {VULNERABILITY_GATE} has to name its advisories", fix)
         return data
+
+    @model_validator(mode="after")
+    def _check_advisories(self) -> Self:
+        """A pattern would also excuse the advisories that nobody has read yet."""
+        if self.check == VULNERABILITY_GATE and (not self.only or "*" in "".join(self.only)):
+            fix = "List each in full, without `*`, as in `only: [CVE-2025-32434]`."
+            raise problem(f"A waiver of {VULNERABILITY_GATE} has to name its advisories", fix)
+        return self
 
 
 class FloorSpec(Strict):

@@ -5,12 +5,20 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from packaging.utils import canonicalize_name
+
 from torchkiln.certify.faults import culprits
 from torchkiln.certify.records import ImageChecks
-from torchkiln.certify.vulnerabilities.findings import Assessment, ScanTarget, assess, database_of
+from torchkiln.certify.vulnerabilities.findings import (
+    Assessment,
+    Finding,
+    ScanTarget,
+    assess,
+    database_of,
+)
 from torchkiln.certify.vulnerabilities.scan import scan
 from torchkiln.certify.vulnerabilities.wording import in_full, in_short, tally
-from torchkiln.certify.waivers import excuse
+from torchkiln.certify.waivers import excuse, today
 from torchkiln.errors import BadInput, Refused, Unavailable
 from torchkiln.files import write_atomically
 from torchkiln.formats.checks import VULNERABILITY_GATE
@@ -34,19 +42,20 @@ def check_vulnerabilities(
     write_atomically(logs / _FINDINGS_FILE, json.dumps(listed, indent=2) + "\n")
 
     new, waived = assessment.having("new"), assessment.having("waived")
-    inherited = assessment.having("inherited")
+    inherited, ignored = assessment.having("inherited"), assessment.ignored
     status: Status = (
         "failed" if new else "waived" if waived else "inherited" if inherited else "passed"
     )
     lines = [
-        f"{len(new)} of severity {policy} ({tally(new)}):\n{in_full(new)}" if new else "",
+        f"Advisories that count: {tally(new)}.\n{in_full(new)}" if new else "",
         "If its base has these, name that with --base."
         if new and not packages.base_details
         else "",
+        _idle_waivers(waivers, waived) if new else "",
         excuse(VULNERABILITY_GATE, [each.fault for each in waived], waivers)[1],
         f"As in the base: {in_short(inherited)}." if inherited else "",
         f"Scanned {len(target.image)} packages against advisories up to {updated}.",
-        f"{assessment.ignored} more are not {policy}." if assessment.ignored else "",
+        f"The setting counts {policy}, and so leaves out {ignored}." if ignored else "",
         *(f"Incomplete: {reason}." for reason in target.blind_spots),
         f"{_FINDINGS_FILE} lists all findings." if listed else "",
     ]
@@ -56,7 +65,7 @@ def check_vulnerabilities(
         status=status,
         message="\n".join(filter(None, lines)),
         culprits=culprits(each.fault for each in new) or None,
-        figures={**conditions, "updated": updated, **counts, "ignored": assessment.ignored},
+        figures={**conditions, "updated": updated, **counts, "ignored": ignored},
     )
 
 
@@ -102,6 +111,15 @@ def _assess(policy: VulnerabilityPolicy, home: Path, target: ScanTarget) -> tupl
     if assessment.uncovered:
         raise database.lacks(assessment.uncovered)
     return assessment, min(found.updated.values(), default="") or "an unknown date"
+
+
+def _idle_waivers(waivers: Sequence[Waiver], waived: Sequence[Finding]) -> str:
+    """Other checks' waivers name packages, so that is an easy mistake to make here."""
+    used = {canonicalize_name(name) for each in waived for name in each.vulnerability.names}
+    own = (each for each in waivers if each.check == VULNERABILITY_GATE and each.until >= today())
+    idle = [name for each in own for name in each.only or () if canonicalize_name(name) not in used]
+    said = f"A waiver names {', '.join(idle)}, but no advisory that was found has that id."
+    return said if idle else ""
 
 
 def _conditions(policy: VulnerabilityPolicy, home: Path) -> dict[str, str | bool]:

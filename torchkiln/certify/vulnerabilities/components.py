@@ -33,6 +33,11 @@ class Component(NamedTuple):
         """The same in an image and in its base, whatever the version."""
         return self.package.ecosystem, self.package.name, self.inside
 
+    @property
+    def owner(self) -> str:
+        """The package that a vendored copy is in. Another environment's folder is a full path."""
+        return re.sub("^/.*?-packages(/|$)", "", self.inside).partition("/")[0]
+
     def __str__(self) -> str:
         ecosystem, name, version = self.package
         where = f" (in {self.inside})" if self.inside else "" if ecosystem == PYPI else " (apt)"

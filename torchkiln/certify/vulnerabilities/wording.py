@@ -40,12 +40,13 @@ def cure(findings: Sequence[Finding]) -> str:
     unfixed = sum(not each.vulnerability.fixed_in for each in findings)
     if not upgrade or unfixed == len(findings):
         return "no fix is known"
-    name, rest = component.package.name, f"; {unfixed} without a fix" if unfixed else ""
+    wanted = f"{component.package.name} {upgrade}"
+    rest = f"; {unfixed} without a fix" if unfixed else ""
+    if owner := component.owner:  # installing the package itself would leave the copy as it is
+        wanted = f"a release of {owner} that has {wanted}"
     if all(each.status == "inherited" for each in findings):
-        return f"needs {name} {upgrade}, from a newer base or a step{rest}"
-    if not component.inside.startswith("/") and (owner := component.inside.partition("/")[0]):
-        return f"needs a release of {owner} that has {name} {upgrade}{rest}"
-    return f"upgrade to {name} {upgrade}{rest}"
+        return f"needs {wanted}, from a newer base or a step{rest}"
+    return f"{'needs' if owner else 'upgrade to'} {wanted}{rest}"
 
 
 def tally(findings: Sequence[Finding]) -> str:
