@@ -5,11 +5,15 @@ import uuid
 
 import pytest
 
-from tests.support.hosted import DockerHubPulls, HarborLogins, QuayLogins
+from tests.support.hosted import DockerHubPulls, HarborLogins, QuayLogins, QuayTagCache
 from tests.support.proxy import private_ca, proxy_before
+from tests.support.results import results_on
 from tests.support.tiny_images import history, push, tiny_image
-from torchkiln.errors import BadInput, Unavailable
+from torchkiln.certify.records import ImageChecks
+from torchkiln.errors import BadInput, Refused, Unavailable
+from torchkiln.publish.candidates import keep_checks, staged_checks
 from torchkiln.publish.copying import Copier
+from torchkiln.publish.history import releases
 from torchkiln.publish.mirror import Mirror
 from torchkiln.publish.revoke import revoke
 from torchkiln.publish.verify import verify
@@ -40,6 +44,42 @@ def test_the_first_mirror_to_quay_makes_the_repository(proxy, app, tmp_path):
         app.tags()
     mirror(usb, app)
     assert verify(app, app.reference.with_tag("cpu")).reference.digest == good.digest
+
+
+def test_quays_old_list_of_tags_hides_no_certificate(proxy, app):
+    proxy.habit, image = QuayTagCache(), tiny_image(app)
+    alias, listed = app.reference.with_tag("cpu"), app.tags()
+    with pytest.raises(Refused, match="has no certificate"):
+        verify(app, alias.with_digest(image.manifest.digest))
+    push(app, image)
+    assert verify(app, alias).certificate.level == "cpu"
+    push(app, image, gpus=1)
+    assert verify(app, alias, "gpu")
+    assert push(app, image, gpus=1).written == []
+    assert app.tags() == listed
+
+
+def test_quays_old_list_of_tags_hides_no_staged_checks(proxy, app):
+    proxy.habit, image = QuayTagCache(), tiny_image(app)
+    assert staged_checks(app, image) is None
+    checks = ImageChecks.latest(results_on(0, image.config.content_id))
+    keep_checks(app, image.manifest.digest, checks)
+    assert staged_checks(app, image).results == checks.results
+
+
+def test_quays_old_list_of_tags_hides_no_revocation(proxy, app, tmp_path):
+    good, bad = history(app, 0, 24)
+    mirror(app, usb := Layout(tmp_path / "app"))
+    proxy.habit = QuayTagCache()
+    listed, [worse] = app.tags(), history(app, 48)
+    for release in (worse, bad):
+        revoke(app, release.reference, "CVE-1", None)
+        with pytest.raises(Refused, match="CVE-1"):
+            verify(app, release.reference)
+    assert [each.digest for each in releases(app) if each.is_good] == [good.digest]
+    mirror(app, usb)
+    assert app.digest("cpu") == usb.digest("cpu") == good.digest
+    assert app.tags() == listed
 
 
 def test_a_registry_that_grants_no_push_says_to_log_in(proxy, app):

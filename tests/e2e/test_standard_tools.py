@@ -16,10 +16,12 @@ from tests.support.released import extract_release
 from tests.support.small_base import pass_tests, remove_images, small_base  # noqa: F401
 from tests.support.tiny_images import certificate_of, push, tiny_image
 from tests.support.workspace import REPOSITORY
-from torchkiln.errors import Unavailable
+from torchkiln.errors import Refused, Unavailable
 from torchkiln.formats.certificate import MEDIA_TYPE, PREDICATE_TYPE, SBOM_TYPE, SIGNATURE_TYPE
 from torchkiln.hashing import hash_file
 from torchkiln.publish import referrers
+from torchkiln.publish.attestations import copy_attestations
+from torchkiln.publish.copying import Copier
 from torchkiln.publish.signing import SigningKey
 from torchkiln.publish.tags import Listing
 from torchkiln.publish.verify import verify
@@ -272,8 +274,12 @@ def test_provenance_of_a_real_build_and_a_fresh_runner_restores_it(
 
 def test_the_manuals_kyverno_policy(registry, kiln, programs, keys, ours, theirs, cosign):
     app, mirror = app_at(registry), app_at(registry)
+    renamed = Repository(Reference(registry, f"{uuid.uuid4().hex[:8]}/other"))
     push(app, image := tiny_image(app), variant="cpu-then-gpu", key=ours)
-    push(app, image, gpus=2, variant="cpu-then-gpu", key=ours)
+    digest = push(app, image, gpus=2, variant="cpu-then-gpu", shared="shared", key=ours).digest
+    for tag in ("cpu-then-gpu", *Listing(app.tags()).certificates(digest)):
+        Copier().copy(app, renamed, tag, app.manifest(tag))
+    copy_attestations(app, renamed, digest, Copier())
     push(app, tiny_image(app), variant="cpu", key=ours)
     push(app, tiny_image(app), gpus=1, variant="other-key", key=theirs)
     push(app, tiny_image(app), gpus=1, variant="unsigned")
@@ -284,6 +290,8 @@ def test_the_manuals_kyverno_policy(registry, kiln, programs, keys, ours, theirs
         "revoked": revoked.reference,
         "candidate": app.reference.with_digest(tiny_image(app).manifest.digest),
         "mirrored": mirror.reference.with_tag("cpu-then-gpu"),
+        "renamed": renamed.reference.with_tag("cpu-then-gpu"),
+        "shared": app.reference.with_tag("shared"),
     }
 
     def admitted(revoked_digest):
@@ -299,7 +307,12 @@ def test_the_manuals_kyverno_policy(registry, kiln, programs, keys, ours, theirs
 
     pod = "apiVersion: v1\nkind: Pod\nmetadata: {{name: {}}}\nspec:\n  containers: [{{name: c, image: '{}'}}]\n"
     pods = "---\n".join(pod.format(*each) for each in images.items())
-    assert len(images) == 7
-    assert cosign(revoked.reference), "the manual says that it sees no revocation"
-    assert admitted("sha256:none") == {"cpu-then-gpu", "mirrored", "revoked"}
-    assert admitted(revoked.digest) == {"cpu-then-gpu", "mirrored"}
+    assert len(images) == 9
+    assert admitted("sha256:none") == {"cpu-then-gpu", "mirrored", "renamed", "revoked"}
+    assert admitted(revoked.digest) == {"cpu-then-gpu", "mirrored", "renamed"}
+
+    # What the manual says that these tools do not see.
+    assert [cosign(images[name]) for name in ("revoked", "renamed", "shared")] == [1, 1, 0]
+    assert verify(app, images["shared"], "gpu", ours.public)
+    with pytest.raises(Refused, match="signed for the image `app`"):
+        verify(renamed, images["renamed"], key=ours.public)

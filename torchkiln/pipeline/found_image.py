@@ -13,6 +13,7 @@ from torchkiln.pipeline.keys import public_key
 from torchkiln.pipeline.references import reference_of
 from torchkiln.pipeline.services import Services
 from torchkiln.publish.candidates import staged_checks
+from torchkiln.publish.evidence import with_certificates
 from torchkiln.publish.tags import Listing
 from torchkiln.publish.verify import verify
 from torchkiln.reference import Reference
@@ -59,7 +60,7 @@ def image_checks_of(
     with suppress(Denied):  # a pull-only account may not be able to list tags
         if staged := staged_checks(repository, image):
             return staged
-        if Listing(repository.tags()).certificates(digest):
+        if with_certificates(repository, Listing(repository.tags()), digest).certificates(digest):
             reference = repository.reference.with_digest(digest)
             certified = verify(repository, reference, key=public_key(services)).certificate
     return ImageChecks.latest(certified.results) if certified else None

@@ -56,11 +56,13 @@ def staged_checks(
 ) -> ImageChecks | None:
     """The latest, if `stage` pushed this image. `listed` spares the listing of the tags."""
     prefix = tags.staged_checks_prefix(image.manifest.digest)
+    if listed is None:
+        listed = {*repository.tags(), *repository.unlisted_tags(prefix)}
     found = [
         Results.parse(
             repository.artifact_file(tag, "application/json"), repository.reference.with_tag(tag)
         )
-        for tag in (repository.tags() if listed is None else sorted(listed))
+        for tag in sorted(listed)
         if tag.startswith(prefix)
     ]
     return ImageChecks.latest(

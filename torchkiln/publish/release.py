@@ -11,7 +11,7 @@ from torchkiln.formats.order import Source
 from torchkiln.publish import tags
 from torchkiln.publish.aliases import all_aliases, listing_for, settle
 from torchkiln.publish.attestations import attest
-from torchkiln.publish.evidence import Evidence, attach, gather
+from torchkiln.publish.evidence import Evidence, attach, gather, with_certificates
 from torchkiln.publish.history import rollback_past
 from torchkiln.publish.ranking import correct, place, shared_aliases, source_in
 from torchkiln.publish.rebuilds import contents_of, withdrawals_of_content
@@ -71,7 +71,7 @@ def write_release(
     else:
         _admit_content(store, listing, reference, digest, contents, anyway)
 
-    written = []
+    written, listing = [], with_certificates(store, listing, digest)
     # Reuse only what our own key signed, or someone else's SBOM would get our signature.
     trusted, _ = gather(store, image, listing.certificates(digest), public)
     source = _completed(source, image, certificate, trusted if was_released else None)

@@ -9,7 +9,7 @@ from torchkiln.formats.levels import Level, reaches
 from torchkiln.formats.results import Packages
 from torchkiln.formats.withdrawal import Withdrawal
 from torchkiln.publish import tags
-from torchkiln.publish.evidence import Evidence, gather
+from torchkiln.publish.evidence import Evidence, gather, with_certificates
 from torchkiln.publish.indexes import entries_of
 from torchkiln.publish.ranking import ranked, shared_aliases
 from torchkiln.publish.signing import PublicKey
@@ -73,6 +73,7 @@ def verify(
         label = f"{reference} for {name}" if image.index_digest else reference
         if revoked := withdrawal_of(store, listing, "revoked", image.manifest.digest):
             raise Refused("revoked", f"{label} was {revoked}", "Use another release.")
+        listing = with_certificates(store, listing, image.manifest.digest)
         passed[name] = verified = examine(store, listing, reference, image, key)
         if not reaches(verified.certificate.level, min_level):
             raise Refused(

@@ -1,6 +1,7 @@
 """One repository of a registry, by the OCI distribution API."""
 
 import re
+import secrets
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, Self
@@ -37,9 +38,12 @@ class Repository(Store):
         pages = self._connection.pages(f"{self._path}/tags/list", tolerated=[404])
         return [tag for response in pages for tag in self._tags_in(response)]
 
-    def tags_starting(self, prefix: str) -> list[str]:
-        """Quay caches each page of tags by where it begins, so this one is likely to be fresh."""
-        path, page = f"{self._path}/tags/list", {"last": prefix}
+    def unlisted_tags(self, prefix: str) -> list[str]:
+        """Quay caches each page of tags by where it begins, so this asks for one that nobody has.
+
+        The zeros put its beginning before the hashes, in any database's order.
+        """
+        path, page = f"{self._path}/tags/list", {"last": f"{prefix}00000000{secrets.token_hex(4)}"}
         response = self._connection.request("GET", path, params=page, tolerated=_NO_SUCH_PAGE)
         return [tag for tag in self._tags_in(response) if tag.startswith(prefix)]
 

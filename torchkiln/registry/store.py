@@ -87,8 +87,8 @@ class Store(ABC):
         Some registries keep a tag unless it is among `tags`. One that names another digest stays.
         """
 
-    def tags_starting(self, prefix: str) -> list[str]:
-        """To add to `tags()`, which may lag behind. It may itself be incomplete."""
+    def unlisted_tags(self, prefix: str) -> list[str]:
+        """To add to `tags()`, which may lag behind: those that are `prefix` and then a hash."""
         return []
 
     def digest(self, version: str) -> str | None:

@@ -28,7 +28,7 @@ class TrustAdapter(HTTPAdapter):
     @cached_property
     def _context(self) -> ssl.SSLContext:
         context = ssl.create_default_context()  # with the system's roots
-        for file in [DEFAULT_CA_BUNDLE_PATH, *self._files]:
+        for file in [Path(DEFAULT_CA_BUNDLE_PATH), *self._files]:
             try:
                 context.load_verify_locations(file)
             except OSError as error:
