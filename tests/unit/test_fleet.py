@@ -2,6 +2,8 @@ import textwrap
 
 import pytest
 
+from torchkiln.catalog.listing import Entry
+from torchkiln.catalog.pick import Constraints, choose
 from torchkiln.certify.compatibility import fit
 from torchkiln.certify.fleet import fleet_checks
 from torchkiln.errors import BadInput
@@ -209,6 +211,14 @@ def test_a_gpu_that_comes_with_an_arm_cpu_needs_an_arm_image(fleet, platform, an
     for check in fleet_checks(NGC_26_10, pools, platform):
         assert check.figures == {"rack": answer, "box": "native"}
         assert ("`platform: linux/arm64`" in check.message) == (answer == "no")
+
+
+@pytest.mark.parametrize(("platform", "taken"), [("linux/amd64", False), ("linux/arm64", True)])
+def test_pick_takes_only_an_arm_image_for_such_a_gpu(fleet, platform, taken):
+    pools = list(fleet("fleet: {rack: {gpu: GB200, driver: 615}}").values())
+    about = {"platform": platform, "level": "cpu", "versions": NGC_26_10}
+    entry = Entry("nlp", "26.10", "tag", "certified", None, **about)
+    assert (choose([[entry]], Constraints(pools, platform)).entry is entry) == taken
 
 
 def test_what_cannot_be_judged_is_not_run(fleet):

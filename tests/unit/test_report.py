@@ -83,6 +83,11 @@ def test_text_from_an_image_stays_text_and_the_page_loads_nothing():
     assert not re.search(r"(?<!\\)(<img|\[link|`)|\n# b|\x1b", markdown)
 
 
+def test_cudnns_version_is_dotted_also_in_older_results():
+    older = [each.model_copy(update={"versions": {"cudnn": "92400"}}) for each in results_on()]
+    assert "9.24.0" in Page(as_html(ReportData("app:cpu", older, None))).text
+
+
 def test_a_curve_is_drawn_over_its_reference_and_breaks_where_it_is_not_a_number():
     _, results = results_on(series=CURVES | {"loss": [4, 3, float("nan"), None]}, status="failed")
     (chart,) = charts.loss_charts(results)

@@ -64,7 +64,7 @@ def _rejection(entry: Entry, constraints: Constraints) -> str | None:
     if constraints.pools and not entry.versions.get("cuda"):
         return "it has no CUDA"
     for pool in constraints.pools:
-        found = fit(entry.versions, pool.gpu_model, pool.driver)
+        found = fit(entry.versions, pool.gpu_model, pool.driver, entry.platform)
         if found.driver.answer in ("no", "unknown"):
             return found.driver.reason
         for finding in (found.kernels, found.driver):

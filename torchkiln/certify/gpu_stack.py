@@ -61,8 +61,12 @@ def stack_of_release(certificate: Certificate, config: ImageConfig) -> Stack:
 
 
 def versions_of(certificate: Certificate) -> dict[str, str]:
-    """Older certificates have cuDNN as one number: 92400 for 9.24.0, and 8907 for 8.9.7."""
-    versions = dict(certificate.versions)
+    return readable(certificate.versions)
+
+
+def readable(stored: Mapping[str, str]) -> dict[str, str]:
+    """Older images' recipes give cuDNN as one number: 92400 for 9.24.0, and 8907 for 8.9.7."""
+    versions = dict(stored)
     if packed := re.fullmatch(r"(\d+)(\d\d)(\d\d)|(\d)(\d)(\d\d)", versions.get("cudnn", "")):
         versions["cudnn"] = ".".join(str(int(part)) for part in packed.groups() if part)
     return versions

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, get_args
 
+from torchkiln.certify.gpu_stack import readable
 from torchkiln.certify.verdict import Verdict, judge
 from torchkiln.formats.levels import Level, reaches
 from torchkiln.formats.results import Check, Results, Status, Waiver
@@ -75,7 +76,7 @@ class ReportData:
 
     @property
     def versions(self) -> dict[str, str]:
-        return {name: version for each in self.results for name, version in each.versions.items()}
+        return readable({n: text for each in self.results for n, text in each.versions.items()})
 
     @property
     def packages(self) -> dict[str, str]:
