@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from recipes.suite import catalog
+from tests.e2e.simulated.test_faults import CAUSES as ON_SIMULATED_GPUS
 
 FAULTS = {"KILN_RECIPES_PATH": Path(__file__).parent / "workspaces" / "faults"}
 
@@ -16,8 +17,6 @@ CAUSES = {
         "unsynchronised": "bf16 replica is off by",
     },
     "apex": {"wrong-adam": "loss is off by", "wrong-norm": "layer norm output is off by"},
-    "attention-cudnn": {"falling-back": "cudnn attention was asked for, and flash ran"},
-    "attention-efficient": {"wrong": "attention output is off by"},
     "attention-flash": {"falling-back": "flash attention was asked for, and math ran"},
     "attention-math": {"looking-ahead": "attention output is off by"},
     "bert": {"unsynchronised": "replica is off by"},
@@ -32,9 +31,7 @@ CAUSES = {
         "unnormalised": "fp32 plain loss is off by",
     },
     "compile": {"disabled": "nothing was compiled", "miscompiling": "loss is off by"},
-    "cudnn": {"unused": "does not use cuDNN", "mistuned": "autotuned convolution output is off"},
     "data-loading": {"torn": "batch 0 arrived changed", "bus-error": "Raise --shm-size"},
-    "data-parallel": {"on-one-device": "replicas ran on ['cpu'], and the job has 2 GPUs"},
     "ddp": {"unsynchronised": "loss is off by", "summing": "gradient norm is off by 1,"},
     "determinism": {"unseeded": "weights differ between two deterministic runs"},
     "expert-parallel": {"misdelivering": "loss is off by"},
@@ -45,17 +42,12 @@ CAUSES = {
     "fsdp-tensor-parallel": {"unreduced": "loss is off by"},
     "fsdp1": {"whole": "gradient norm is off by 0.414"},
     "fsdp2": {"whole": "holds 100% of the parameters bytes, where 50%"},
-    "host-transfer": {"torn": "a host to device copy changed 1 of"},
     "hybrid": {"whole": "holds 100% of the parameters bytes, where 50%"},
     "matmul": {"forced-to-tf32": "fp32 product is off by"},
     "nccl": {"local-all-to-all": "all_to_all of 1024 bytes", "idle-broadcast": "broadcast of 1024"},
     "paged-cache": {"unmasked": "decoding is off by"},
-    "peer-transfer": {"torn": "a peer copy changed 1 of"},
     "pipeline-parallel": {"averaging": "is off by"},
-    "sparsity": {"misplacing": "sparse product is off by"},
-    "streams": {"taking-turns": "overlapped for 0%"},
     "tensor-parallel": {"whole": "nothing was divided"},
-    "tf32": {"unused": "TF32 is not in use"},
     "transport": {
         "on-sockets": "NCCL used NET/Socket on rank 1, which is ethernet, where infiniband was",
     },
@@ -63,7 +55,7 @@ CAUSES = {
 }
 CASES = {f"{name}-{fault}": cause for name in CAUSES for fault, cause in CAUSES[name].items()}
 TESTED_APART = {"deepspeed1", "deepspeed2", "deepspeed3", "speed"}
-STAND_INS = [f"{recipe.name}-stand-in" for recipe in catalog.discover() if recipe.needs.gpus]
+STAND_INS = ["apex-stand-in", "fp8-stand-in", "streams-stand-in", "transport-stand-in"]
 ABSENT = ["attention-cudnn-absent", "sparsity-absent"]
 
 
@@ -79,7 +71,9 @@ def checks(cli):
 
 
 def test_every_recipe_has_a_fault():
-    assert {recipe.name for recipe in catalog.discover()} == {*CAUSES, *TESTED_APART}
+    tested = {*CAUSES, *ON_SIMULATED_GPUS, *TESTED_APART}
+
+    assert {recipe.name for recipe in catalog.discover()} == tested
 
 
 @pytest.mark.parametrize(("name", "cause"), CASES.items())

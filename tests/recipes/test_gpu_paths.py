@@ -14,10 +14,8 @@ from recipes.builtin import chunked_loss, speed, transfers
 from recipes.machine import cudnn_version
 from recipes.models import transformer
 from recipes.models.chunk_kernels import CpuKernels, Kernels
-from recipes.models.wide import SMALL
 from recipes.ranks.world import World
 from recipes.suite import catalog
-from recipes.suite.parity import trainer_for
 from recipes.training import fp8
 
 
@@ -38,16 +36,6 @@ def test_a_job_keeps_to_the_gpus_that_it_was_given(eight_gpus):
     assert len(World(gpu(0)).gpus) == 8
     with pytest.raises(NotRun, match="the job has 1"):
         transfers.next_gpu(World(gpu(0), gpu_count=1))
-
-
-def test_data_parallel_drives_only_the_jobs_gpus():
-    with (
-        patch.object(World, "gpus", [gpu(0), gpu(1)]),
-        patch("torch.nn.DataParallel", side_effect=lambda module, gpus: module) as wrapper,
-    ):
-        trainer_for(SMALL, World(torch.device("cpu")), "data-parallel")
-
-    assert wrapper.call_args.args[1] == [gpu(0), gpu(1)]
 
 
 def test_one_rank_says_that_it_proved_only_the_communicator(cli):

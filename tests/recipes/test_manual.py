@@ -9,6 +9,8 @@ from recipes.doctor.judge import JUDGES
 from recipes.suite import catalog
 from recipes.training.precision import PRECISIONS
 from recipes.training.strategies import STRATEGIES
+from tests.e2e.simulated import test_recipes as simulated
+from tests.recipes.test_deepspeed import STAGES
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -29,7 +31,16 @@ def test_the_table_has_exactly_the_recipes_with_their_needs():
         _, needs, has_run_on = rows[recipe.name]
         for need in filter(None, str(recipe.needs).split(", ")):
             assert need.removeprefix("a ") in needs, recipe.name
-        assert (has_run_on == "stand-in") == bool(recipe.needs.gpus), recipe.name
+        assert (has_run_on == "nothing yet") == bool(recipe.needs.gpus), recipe.name
+
+
+def test_the_recipes_that_are_not_simulated_in_full_are_listed():
+    missing = {
+        each.name for each in simulated.EVERY if not simulated.can_run(each.needs, 4, "H100")
+    }
+    expected = simulated.BEYOND_THE_SIMULATOR | (missing - set(STAGES))
+
+    assert set(table("recipes.md", "Not simulated in full")) == expected
 
 
 def test_the_table_has_exactly_the_findings_in_their_order():

@@ -2,10 +2,13 @@
 
 import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 
 from tests.recipes.conftest import Cli, reviews, tiny  # noqa: F401 (fixtures)
+from tests.recipes.test_deepspeed import VERSION as DEEPSPEED
 from tests.support.workspace import REPOSITORY
 from torchkiln.pipeline.built import find_built
 from torchkiln.pipeline.services import Services
@@ -25,15 +28,15 @@ class SimulatedMachine(Cli):
             f"{folders.getbasetemp()}:{folders.getbasetemp()}",
         ]
 
-    def start(self, *arguments, env=None, module=()):
-        variables = self.variables | {"HOME": "/tmp", "USER": "tester"} | (env or {})
+    def start(self, *arguments, env=None, launcher=()):
+        variables = self.variables | {"HOME": "/tmp", "OMP_NUM_THREADS": 1} | (env or {})
         docker = [
             *("docker", "run", "--rm", "--init", "--network=none", "--hostname=localhost"),
             *("--shm-size=2g", f"--user={os.getuid()}", f"--workdir={REPOSITORY}"),
             *(f"--volume={mount}" for mount in self.mounts),
             *(f"--env={name}={value}" for name, value in variables.items()),
         ]
-        python = [*docker, self.image, "timeout", "--kill-after=5", "880", "python", *module]
+        python = [*docker, self.image, "timeout", "--kill-after=5", "880", "python", *launcher]
         return super().start(*arguments, env=self.engine.env, python=python)
 
 
@@ -61,3 +64,13 @@ def simulate(nlp_cuda, engine, run_in, tmp_path_factory):
         return SimulatedMachine(tmp_path_factory, engine, image, variables)
 
     return machine
+
+
+@pytest.fixture(scope="session")
+def with_deepspeed(tmp_path_factory):
+    """Variables that add DeepSpeed, which no shipped image has."""
+    folder = tmp_path_factory.mktemp("deepspeed")
+    packages = [f"deepspeed=={DEEPSPEED}", "einops", "hjson", "msgpack", "ninja", "py-cpuinfo"]
+    pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", f"--target={folder}"]
+    subprocess.run([*pip, *packages], check=True, timeout=600)
+    return {"PYTHONPATH": f"{SIMULATOR}:{folder}"}

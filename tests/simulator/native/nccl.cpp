@@ -79,7 +79,7 @@ void send(ncclComm_t comm, int peer, Message message, const void *buffer, int pi
 
 Bytes wait_for(ncclComm_t comm, int peer, Message message) {
   const auto path = mailbox(comm, peer, comm->rank, comm->received[peer]++);
-  while (!std::filesystem::exists(path)) usleep(500);
+  while (!std::filesystem::exists(path)) usleep(1000);
   std::ifstream file(path);
   std::filesystem::remove(path);
   std::string heading;

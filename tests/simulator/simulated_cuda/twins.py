@@ -1,8 +1,11 @@
 """An operator's twin is the same operator on the CPU. These are the exceptions."""
 
+import os
+
 import torch
 
 aten = torch.ops.aten
+HALF_TYPES = (torch.float16, torch.bfloat16)
 TWINS = {}
 TWIN_ONLY = {
     # Their host code reads what its kernels wrote.
@@ -20,12 +23,30 @@ def twin(function):
 
 
 def _in_fp32(op):
-    """For operators that take a mix of types on a GPU alone."""
-    return lambda *args: op(*(arg.float() if torch.is_tensor(arg) else arg for arg in args))
+    """A GPU adds half types up in fp32. The CPU would be slow at them, or refuse a mix of types."""
+
+    def widen(value):
+        return value.float() if getattr(value, "dtype", None) in HALF_TYPES else value
+
+    return lambda *args, **options: op(*map(widen, args), **options)
 
 
-TWINS["native_layer_norm"] = _in_fp32(aten.native_layer_norm)
-TWINS["native_layer_norm_backward"] = _in_fp32(aten.native_layer_norm_backward)
+def _as_tf32(x):
+    """Rounds off the last 13 bits of the mantissa."""
+    return ((x.view(torch.int32) + 2**12) & -(2**13)).view(torch.float32)
+
+
+for op in (aten.addmm, aten.bmm, aten.native_layer_norm, aten.native_layer_norm_backward):
+    TWINS[op.__name__] = _in_fp32(op)
+
+
+@twin
+def mm(left, right, out=None):
+    allowed = torch.backends.cuda.matmul.allow_tf32 and os.getenv("NVIDIA_TF32_OVERRIDE") != "0"
+    if allowed and left.dtype == torch.float32:
+        left, right = _as_tf32(left), _as_tf32(right)
+    product = _in_fp32(torch.mm)(left, right)
+    return product if out is None else out.resize_(product.shape).copy_(product)
 
 
 @twin
@@ -36,16 +57,6 @@ def _softmax(x, dim, half_to_float):
 @twin
 def _log_softmax(x, dim, half_to_float):
     return x.float().log_softmax(dim) if half_to_float else x.log_softmax(dim)
-
-
-@twin
-def mm(left, right, **options):
-    if torch.backends.cuda.matmul.allow_tf32 and left.dtype == torch.float32:
-        # TF32 drops the last 13 bits of the mantissa.
-        left, right = (
-            (x.view(torch.int32) + 2**12 & -(2**13)).view(x.dtype) for x in (left, right)
-        )
-    return torch.mm(left, right, **options)
 
 
 @twin

@@ -1,4 +1,4 @@
-"""Stand-ins for the calls that need a GPU, so that the rest of a GPU's recipe runs on CPU."""
+"""Stand-ins for what simulated GPUs lack: NVIDIA's own libraries, and streams that overlap."""
 
 import sys
 from contextlib import contextmanager, nullcontext
@@ -8,8 +8,6 @@ from importlib.util import module_from_spec
 from unittest.mock import patch
 
 import torch
-import torch.nn.functional as F
-from kiln_recipes.builtin.attention import causal_attention
 from kiln_recipes.training.precision import PRECISIONS
 
 
@@ -50,19 +48,6 @@ def transformer_engine(works=True):
         return patch.object(Linear, "in_fp8", enabled and works)
 
     return library("transformer_engine", pytorch={"Linear": Linear, "autocast": autocast})
-
-
-def attention_kernel(name, scale=1.0):
-    """Computes attention through an operator that is named as torch's own kernel is."""
-
-    @torch.library.custom_op(f"stand_in::_scaled_dot_product_{name}_attention", mutates_args=())
-    def kernel(x: torch.Tensor) -> torch.Tensor:
-        return torch.zeros_like(x)
-
-    def attend(query, key, value, is_causal):
-        return causal_attention(query * scale, key, value) + kernel(value.detach())
-
-    return patch.object(F, "scaled_dot_product_attention", attend)
 
 
 def cuda_streams(*times):

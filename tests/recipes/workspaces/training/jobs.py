@@ -6,7 +6,6 @@ import signal
 from pathlib import Path
 from unittest.mock import patch
 
-import torch
 from kiln_recipes import recipe
 from kiln_recipes.cli.train.command import place
 from kiln_recipes.cli.train.config import from_values
@@ -42,8 +41,7 @@ def attempt(options, world):
 
     out = Path(options["out"])
     out.mkdir(exist_ok=True)
-    gpus = torch.cuda.device_count() if world.on_gpu else 0
-    config = place(from_values(options | {"ranks": world.size}), gpus, own_ranks=True)
+    config = place(from_values(options | {"ranks": world.size}), len(world.gpus), own_ranks=True)
     try:
         # Chunks so small that even a tiny batch has several, and a short last one.
         with (
