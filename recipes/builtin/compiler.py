@@ -19,7 +19,8 @@ def compile(trial: Trial) -> str:
         return "rank 0 compiles alone"  # The others would only compete for its cores.
     world, graphs = trial.world.alone(), []
     # On CPU each kernel needs a C++ compilation, so use a model with few kernels.
-    workload: Workload = trial.sized(cpu=wide.SMALL, gpu=replace(transformer.LARGE, layers=2))
+    on_cpu: Workload = wide.SMALL
+    workload = trial.sized(cpu=on_cpu, gpu=replace(transformer.LARGE, layers=2))
 
     def inductor(graph: Any, inputs: Any) -> Any:
         compiled = torch._dynamo.lookup_backend("inductor")(graph, inputs)
