@@ -42,9 +42,13 @@ class Entry:
 
 
 def entries(
-    store: Store, listing: Listing, variant: str | None = None, key: PublicKey | None = None
+    store: Store,
+    listing: Listing,
+    variant: str | None = None,
+    key: PublicKey | None = None,
+    queries: Sequence[PackageQuery] = (),
 ) -> Iterator[Entry]:
-    return (entry for entry, _ in verified_entries(store, listing, variant, key))
+    return (entry for entry, _ in verified_entries(store, listing, variant, key, queries))
 
 
 def verified_entries(
