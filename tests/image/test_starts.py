@@ -6,7 +6,7 @@ Docker runs the entrypoint. Kubernetes' `command`, pyxis and `apptainer exec` sk
 import re
 import shlex
 
-from torchkiln.certify.faults import Fault, listed
+from torchkiln.certify.faults import Fault
 from torchkiln.errors import tail
 
 FINDS_TORCH = "import importlib.util as u; print('torch is', u.find_spec('torch').origin)"
@@ -86,11 +86,12 @@ def other_python(usual, job):
         return f"which is Python {job['version']}, and python3 is {usual['version']}"
     ours, theirs = usual["modules"], job["modules"]
     names = [name for name in {*ours, *theirs} - OF_A_VENV if ours.get(name) != theirs.get(name)]
-    where = (
-        f"{name} is in {theirs.get(name, 'no folder')}, and for python3 in {ours.get(name, 'none')}"
-        for name in sorted(names)[:2]
-    )
-    return names and f"for which {listed(where)}"
+    if not (name := min(names, key=lambda name: (name in theirs, name), default=None)):
+        return None
+    there = f"finds {name} in {theirs[name]}" if name in theirs else f"lacks {name}"
+    here = f"has it in {ours[name]}" if name in ours else "lacks it"
+    more = f", among {len(names)} differences" if names[1:] else ""
+    return f"which {there}, while python3 {here}{more}"
 
 
 def variables_of_the_entrypoint(plain, through):

@@ -73,7 +73,7 @@ IN_USE = {
     ),
     "30-torchrun-runs-another-python": moved(
         "every-start-gives-one-job",
-        "torchrun runs /usr/bin/python3, for which mine is in no folder, and for python3 in /opt/venv/",
+        "torchrun runs /usr/bin/python3, which lacks mine, while python3 has it in /opt/venv/",
         "python3 -m venv --without-pip --system-site-packages /opt/venv;"
         "touch /opt/venv/lib/python3.11/site-packages/mine.py",
         {"PATH": {"prepend": "/opt/venv/bin"}},
