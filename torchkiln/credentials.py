@@ -2,11 +2,21 @@
 
 import os
 import re
-from urllib.parse import quote
+from urllib.parse import quote, unquote, urlsplit
 
 from torchkiln.errors import BadInput
+from torchkiln.hashing import hash_data
 
-_USERINFO = re.compile(r"(?<=://)[^/\s]*@")
+# A password may have a slash as people type it. So whatever follows a colon and is no port is one.
+_PASSWORD = r"[^/@:\s\[]*:(?!(?:\d+|\$\{\w+\})/)[^@\s]*@"
+_USERINFO = re.compile(rf"(?<=://)(?:{_PASSWORD}(?:[^/\s]*@)?|[^/\s]*@)")
+_SECRET_PARAMETER = re.compile(
+    r"([?&][\w.-]*(?:token|key|sig|secret|passw|auth|credential|jwt)[\w.-]*=)"
+    r"(?!\$\{\w+\}|\*{4})([^&#\s'\"]+)",
+    re.IGNORECASE,
+)
+# Some indexes take a token in the path. Other folders' names are short, and files' have a dot.
+_TOKEN_IN_PATH = re.compile(r"[^.]{16,}|(?=.*[0-9A-Z])[^.]{10,}")
 _VARIABLE = re.compile(r"\$\{([A-Za-z_][A-Za-z0-9_]*)\}")
 _SHORTEST_SECRET = 4  # masking shorter text would garble logs and hide nothing
 _secrets: set[str] = set()
@@ -23,12 +33,47 @@ def conceal(secret: str) -> str:
 def redact(text: str) -> str:
     for secret in sorted(_secrets, key=len, reverse=True):
         text = text.replace(secret, "****")
-    return _USERINFO.sub("****@", text)
+    return _SECRET_PARAMETER.sub(r"\1****", _USERINFO.sub("****@", text))
+
+
+def conceal_in_index(url: str) -> str:
+    """Mask its password, and what may be a token in its path. Returns the address."""
+    parts = urlsplit(url)
+    conceal(unquote(parts.password or ""))
+    for folder in parts.path.split("/") if parts.netloc else ():
+        if _TOKEN_IN_PATH.fullmatch(folder):
+            conceal(folder)
+    return url
+
+
+def check_url(url: str, where: object) -> str:
+    """Refuse one that libraries would misread, since their errors quote the password."""
+    shown = redact(url)[:200]
+    if (userinfo := _USERINFO.search(url)) and re.search(r"[/?#\[\]]", userinfo[0]):
+        raise BadInput(
+            f"The password in {shown} has a character that has a meaning in an address.",
+            "Write / as %2F, # as %23, ? as %3F, [ as %5B and ] as %5D. "
+            "In a spec, ${VARIABLE} in place of the password needs none of that.",
+            where=where,
+        )
+    try:
+        urlsplit(url)
+    except ValueError:
+        cause = f"{shown!r} is not an address."
+        raise BadInput(cause, "Check its host name.", where=where) from None
+    return url
 
 
 def without_userinfo(url: str) -> str:
     """Drop `user:password@`, except from ssh addresses, where the user is part of the address."""
     return url if "ssh://" in url else _USERINFO.sub("", url)
+
+
+def without_credentials(url: str) -> str:
+    """For storing. A few digits of a token's hash stay, so that two addresses still differ."""
+    return _SECRET_PARAMETER.sub(
+        lambda found: f"{found[1]}****{hash_data(found[2])[:6]}", without_userinfo(url)
+    )
 
 
 def expand_variables(url: str, where: object) -> str:
@@ -47,4 +92,4 @@ def expand_variables(url: str, where: object) -> str:
             return quote(value if is_user_name else conceal(value), safe="")
         return conceal(value)
 
-    return _VARIABLE.sub(value_of, url)
+    return check_url(_VARIABLE.sub(value_of, url), where)

@@ -5,7 +5,7 @@ import shutil
 from datetime import UTC, datetime
 
 from torchkiln import __version__, processes
-from torchkiln.credentials import without_userinfo
+from torchkiln.credentials import without_credentials
 from torchkiln.formats import provenance
 from torchkiln.formats.image import ImageConfig
 from torchkiln.formats.lock import LockedBase
@@ -38,7 +38,7 @@ def provenance_labels(variant: Variant, base: ImageConfig | None) -> dict[str, s
         outcome = processes.run(["git", *arguments], seconds=30, cwd=variant.where.root)
         return outcome.output.strip() if outcome.succeeded else ""
 
-    remote = without_userinfo(git("remote", "get-url", "origin"))
+    remote = without_credentials(git("remote", "get-url", "origin"))
     labels = {
         f"{_OCI}.created": f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}",
         f"{_OCI}.revision": git("rev-parse", "HEAD"),

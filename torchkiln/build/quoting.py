@@ -5,7 +5,7 @@ import re
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 
-from torchkiln.credentials import without_userinfo
+from torchkiln.credentials import without_credentials
 from torchkiln.hashing import hash_data
 from torchkiln.spec.steps.env import Extension
 
@@ -17,7 +17,7 @@ _MAX_COMMENT = 300
 
 
 def comment(text: object) -> str:
-    printable = "".join(c if c.isprintable() else " " for c in without_userinfo(str(text)))
+    printable = "".join(c if c.isprintable() else " " for c in without_credentials(str(text)))
     return printable[:_MAX_COMMENT]
 
 

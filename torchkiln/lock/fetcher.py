@@ -7,7 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from urllib.parse import parse_qs
 
-from torchkiln.credentials import expand_variables
+from torchkiln.credentials import expand_variables, without_credentials
 from torchkiln.errors import BadInput
 from torchkiln.formats.lock import LockedPackage, Origin
 from torchkiln.hashing import hash_file
@@ -20,7 +20,7 @@ from torchkiln.lock.store import WheelStore
 from torchkiln.paths import Home
 from torchkiln.spec.requirements import PipRequest
 from torchkiln.spec.settings import Settings
-from torchkiln.spec.trees import Tree
+from torchkiln.spec.trees import Tree, project_tree
 from torchkiln.spec.wanted import Wanted
 
 PARALLEL_DOWNLOADS = 8
@@ -98,14 +98,15 @@ class Fetcher:
     def _url(self, origin: Origin) -> str:
         """The spec has the credentials that the lock leaves out."""
         for wanted in self.pip_request.wanted:
-            if wanted.url and wanted.address == origin.address:
+            if wanted.url and wanted.address == without_credentials(origin.address or ""):
                 return expand_variables(wanted.url, wanted.where)
         return origin.address or ""
 
 
-def path_digest(wanted: Wanted) -> str | None:
+def path_digest(wanted: Wanted, with_leftovers: bool = False) -> str | None:
     if wanted.path is None:
         return None
     if wanted.path.is_file():
         return hash_file(wanted.path)
-    return Tree(wanted.path, wanted.where.root).digest(modes=False)
+    tree = Tree if with_leftovers else project_tree
+    return tree(wanted.path, wanted.where.root).digest(modes=False)

@@ -3,6 +3,7 @@
 import base64
 import logging
 import ssl
+import time
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, cast
@@ -19,9 +20,34 @@ from torchkiln.errors import KilnError, Unavailable
 from torchkiln.lock.indexes import Indexes
 
 _SECONDS = 180
+_LEAST_BYTES_PER_SECOND = 2000
 _JSON = "application/vnd.pypi.simple.v1+json"
 
 logging.getLogger("unearth").setLevel(logging.ERROR)  # it warns of each index that lacks a name
+
+
+class _Steady(httpx2.SyncByteStream):
+    """A time-out restarts with each byte, so it never ends a response that trickles."""
+
+    def __init__(self, stream: httpx2.SyncByteStream):
+        self._stream = stream
+
+    def __iter__(self) -> Iterator[bytes]:
+        since, received = time.monotonic(), 0
+        for chunk in self._stream:
+            received += len(chunk)
+            if received >= _LEAST_BYTES_PER_SECOND * _SECONDS:
+                since, received = time.monotonic(), 0
+            elif time.monotonic() - since > _SECONDS:
+                raise httpx2.ReadTimeout(f"only {received:,} bytes came in {_SECONDS} s")
+            yield chunk
+
+    def close(self) -> None:
+        self._stream.close()
+
+
+def _require_steady(response: httpx2.Response) -> None:
+    response.stream = _Steady(cast(httpx2.SyncByteStream, response.stream))
 
 
 class IndexClient:
@@ -41,6 +67,7 @@ class IndexClient:
             proxy=indexes.proxy,
             timeout=_SECONDS,
             follow_redirects=True,
+            event_hooks={"response": [_require_steady]},
         )
 
     @property

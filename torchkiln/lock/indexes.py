@@ -5,14 +5,14 @@ import sys
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
 
 from torchkiln import processes
-from torchkiln.credentials import conceal, expand_variables
+from torchkiln.credentials import check_url, conceal_in_index, expand_variables
 from torchkiln.errors import BadInput, tail
 from torchkiln.spec.requirements import PipRequest
 
 PYPI = "https://pypi.org/simple"
+_PIP_CONFIG = "pip's configuration"
 _SECTIONS = ("global", "install", "download", ":env:")  # the last wins
 
 
@@ -51,7 +51,7 @@ def host_indexes(ca_bundle: Path | None) -> Indexes:
         trusted_hosts=tuple(config.get("trusted-host", "").split()),
         certificates=config.get("cert") or (str(ca_bundle) if ca_bundle else None),
         client_certificate=config.get("client-cert"),
-        proxy=config.get("proxy"),
+        proxy=check_url(config.get("proxy", ""), _PIP_CONFIG) or None,
     )
 
 
@@ -76,5 +76,4 @@ def _may_exist(link: str) -> bool:
 def _as_url(address: str) -> str:
     if "://" not in address:
         return Path(address).expanduser().resolve().as_uri()
-    conceal(unquote(urlsplit(address).password or ""))
-    return address
+    return conceal_in_index(check_url(address, _PIP_CONFIG))

@@ -1,6 +1,6 @@
 """Reads and writes a variant's lock, and tells whether it is up to date with the spec."""
 
-from torchkiln.credentials import without_userinfo
+from torchkiln.credentials import without_credentials, without_userinfo
 from torchkiln.files import write_atomically
 from torchkiln.formats.lock import Lock
 from torchkiln.hashing import hash_data
@@ -27,18 +27,26 @@ def write_lock(variant: Variant, lock: Lock) -> None:
     write_atomically(variant.lock_file, lock.dump())
 
 
-def checksum(variant: Variant, platform: str, parent: Lock | None) -> str:
+def checksum(
+    variant: Variant, platform: str, parent: Lock | None, with_leftovers: bool = False
+) -> str:
     """A hash of all that affects resolution. It is the same in every checkout."""
-    steps = list(map(_resolution_inputs, variant.locked_steps))
+    steps = [_resolution_inputs(step, with_leftovers) for step in variant.locked_steps]
     ancestry = parent.fingerprint if parent else None
     return hash_data([variant.base, platform, ancestry, variant.spec.replace, steps])
+
+
+def has_checksum(lock: Lock, variant: Variant, platform: str, parent: Lock | None) -> bool:
+    """Early locks also hashed what development tools had left in a local project."""
+    return any(lock.checksum == checksum(variant, platform, parent, old) for old in (False, True))
 
 
 def lost_entry(variant: Variant, lock: Lock) -> str | None:
     """The entry that a merge or an edit removed from the lock, if any."""
     target = Target(lock.base.python, glibc="", platform=lock.base.platform)
     for step, section in zip(variant.locked_steps, lock.sections, strict=True):
-        has = {*section.versions, *(package.origin.address for package in section.added)}
+        addresses = (without_credentials(each.origin.address or "") for each in section.added)
+        has = {*section.versions, *addresses}
         has |= {name for name, vendors in VENDOR_NAMES.items() if vendors in has}
         for wanted in step.request.wanted if isinstance(step, PipStep) else ():
             if target.applies(wanted.marker) and (wanted.name or wanted.address) not in has:
@@ -46,14 +54,16 @@ def lost_entry(variant: Variant, lock: Lock) -> str | None:
     return "an entry" if lock.entries not in (None, lock.hash_entries()) else None
 
 
-def _resolution_inputs(step: LockedStep) -> object:
+def _resolution_inputs(step: LockedStep, with_leftovers: bool) -> object:
     if isinstance(step, UninstallStep):
         return {"uninstall": step.uninstall}
     assert isinstance(step, PipStep), "the other locked kind"
     pip_request = step.request
     places = [pip_request.index or "", *pip_request.extra_indexes, *pip_request.find_links]
     return {
-        "wanted": [[w.text, sorted(w.hashes), path_digest(w)] for w in pip_request.wanted],
+        "wanted": [
+            [w.text, sorted(w.hashes), path_digest(w, with_leftovers)] for w in pip_request.wanted
+        ],
         "constraints": [constraint.text for constraint in pip_request.constraints],
         "places": [without_userinfo(url).removeprefix(step.where.root.as_uri()) for url in places],
         "prereleases": pip_request.prereleases,

@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 
 from packaging.requirements import Requirement
 
+from torchkiln.credentials import without_credentials
 from torchkiln.errors import BadInput, Failed
 from torchkiln.formats.inventory import Distribution
 from torchkiln.formats.lock import LockedPackage, Origin, Section
@@ -77,7 +78,7 @@ class PipSection:
         # Two packages cannot provide one module, so the vendor's is removed.
         displaced = {self.environment.provider(p.name) for p in added} - {p.name for p in added}
         return Section(
-            requested=[wanted.text for wanted in pip_request.wanted],
+            requested=[without_credentials(wanted.text) for wanted in pip_request.wanted],
             added=[self._noting_replacement(package) for package in added],
             removed=sorted(displaced),
             relies_on=solution.relies_on,

@@ -16,7 +16,7 @@ from torchkiln.formats.lock import LockedPackage, Origin
 from torchkiln.hashing import hash_data, hash_file
 from torchkiln.lock.fetcher import Fetcher
 from torchkiln.spec.steps.pip import BuildOptions, PipStep
-from torchkiln.spec.trees import Tree
+from torchkiln.spec.trees import project_tree
 
 _LEGACY = {"requires": ["setuptools>=40.8"], "build-backend": "setuptools.build_meta:__legacy__"}
 _COMPILED = {".c", ".cc", ".cpp", ".cxx", ".cu", ".pyx", ".rs", ".go", ".f", ".f90"}
@@ -51,7 +51,7 @@ class Source:
         """Write the patched tree to `folder`, and return its [build-system] table."""
         fetched = self.fetcher.fetch(self.name, self.origin)
         if fetched.is_dir():
-            Tree(fetched, self.step.where.root).copy_to(folder)
+            project_tree(fetched, self.step.where.root).copy_to(folder)
         else:
             unpack(fetched, scratch := folder.with_name("unpacked"), self.step.where)
             top = list(scratch.iterdir())

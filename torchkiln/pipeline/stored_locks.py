@@ -8,7 +8,7 @@ from torchkiln.build.needs import store_entries
 from torchkiln.build.plan import Plan
 from torchkiln.engine import Engine
 from torchkiln.formats.lock import BasePin, Lock
-from torchkiln.lock.lockfile import checksum, lost_entry, read_lock
+from torchkiln.lock.lockfile import has_checksum, lost_entry, read_lock
 from torchkiln.pipeline.services import Services
 from torchkiln.spec.fleet import Fleet
 from torchkiln.spec.variant import Variant
@@ -46,7 +46,7 @@ def note_needs(services: Services, plan: Plan, image: str | None = None) -> None
 def staleness(services: Services, variant: Variant, lock: Lock, parent: Lock | None) -> str | None:
     """Why the lock is not current, worded to follow its name."""
     if (
-        lock.checksum != checksum(variant, services.platform_of(variant), parent)
+        not has_checksum(lock, variant, services.platform_of(variant), parent)
         or len(lock.sections) != len(variant.locked_steps)
         or (parent is None and not base_is_current(services, variant, lock.base))
     ):

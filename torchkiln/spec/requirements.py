@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from torchkiln.credentials import check_url
 from torchkiln.errors import BadInput
 from torchkiln.parsing.location import Location
 from torchkiln.parsing.text_file import read_text
-from torchkiln.spec.wanted import Wanted, check_url, parse_wanted
+from torchkiln.spec.wanted import Wanted, parse_wanted
 
 _MAX_FILES = 100
 _COMMENT = re.compile(r"(?:^|\s)#.*")
@@ -117,8 +118,7 @@ def _address(value: str, where: Location) -> str:
         raise BadInput("This option needs an address.", "Put one after it.", where=where)
     if "://" not in value and not value.startswith("${"):
         return where.find(value).as_uri()
-    check_url(value, where)
-    return value
+    return check_url(value, where)
 
 
 def _logical_lines(text: str) -> Iterator[tuple[int, str]]:

@@ -1,17 +1,22 @@
 """A user's files and folders, as inputs of a lock or a build."""
 
 import os
+import re
 import shutil
 import stat
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from torchkiln import processes
 from torchkiln.errors import BadInput
 from torchkiln.hashing import hash_data, hash_file
 from torchkiln.paths import LOCK_SUFFIX
 
 _GENERATED_AT_ROOT = ("build", ".venv", ".git")
+_LEFTOVERS = re.compile(
+    r".*\.egg-info|\..*_cache|\.?venv|build|dist|\.(eggs|tox|nox|coverage|DS_Store)"
+)
 
 
 @dataclass(frozen=True)
@@ -20,6 +25,7 @@ class Tree:
 
     top: Path
     workspace: Path
+    left_out: frozenset[Path] = frozenset()
 
     def entries(self) -> Iterator[Path]:
         pending = [self.top]
@@ -61,8 +67,31 @@ class Tree:
                 shutil.copymode(path, copy)
 
     def _is_input(self, path: Path) -> bool:
+        if path in self.left_out:
+            return False
         if path.parent == self.workspace:
             return path.name not in _GENERATED_AT_ROOT
         if path.parent.parent == self.workspace / "images" and path.name.endswith(LOCK_SUFFIX):
             return False
         return path.name != "__pycache__"
+
+
+def project_tree(top: Path, workspace: Path) -> Tree:
+    """Without what development tools leave and git ignores, so it is as in a clean clone.
+
+    Other ignored files stay, since a build may need one, such as a generated version file.
+    """
+    if not shutil.which("git"):
+        return Tree(top, workspace)
+    command = [
+        "git",
+        "ls-files",
+        "-z",
+        "--others",
+        "--ignored",
+        "--exclude-standard",
+        "--directory",
+    ]
+    listed = processes.run(command, seconds=60, cwd=top)
+    ignored = (top / name for name in listed.output.split("\0") if listed.succeeded)
+    return Tree(top, workspace, frozenset(p for p in ignored if _LEFTOVERS.fullmatch(p.name)))

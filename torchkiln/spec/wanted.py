@@ -3,13 +3,13 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import parse_qs, urlsplit
+from urllib.parse import parse_qs
 
 from packaging.markers import Marker
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from torchkiln.credentials import without_userinfo
+from torchkiln.credentials import check_url, without_credentials, without_userinfo
 from torchkiln.errors import BadInput
 from torchkiln.parsing.location import Location
 
@@ -25,7 +25,7 @@ _ARCHIVES = (".whl", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".zip")
 @dataclass(frozen=True)
 class Wanted:
     text: str
-    """As it was written, without credentials."""
+    """As it was written, without a user and a password."""
     where: Location
     name: str | None
     extras: frozenset[str] = frozenset()
@@ -41,7 +41,7 @@ class Wanted:
         """The URL or path as a lock stores it: relative, and without credentials."""
         if self.path:
             return self.path.relative_to(self.where.root).as_posix()
-        return self.url and without_userinfo(self.url)
+        return self.url and without_credentials(self.url)
 
     def named(self, name: str) -> str:
         return f"{name}[{','.join(sorted(self.extras))}]" if self.extras else name
@@ -62,14 +62,6 @@ def parse_wanted(text: str, where: Location) -> Wanted:
         ) from None
     name, extras = canonicalize_name(requirement.name), frozenset(requirement.extras)
     return Wanted(text, where, name, extras, str(requirement.specifier), marker)
-
-
-def check_url(url: str, where: Location) -> None:
-    try:
-        urlsplit(url)
-    except ValueError as error:
-        cause = f"{without_userinfo(url)[:200]!r} is not an address: {error}."
-        raise BadInput(cause, "Check its host name.", where=where) from None
 
 
 def _usable(marker: Marker | None) -> Marker | None:

@@ -6,6 +6,7 @@ from typing import Annotated, ClassVar
 from pydantic import BeforeValidator
 
 from torchkiln.archives import unpack
+from torchkiln.credentials import check_url
 from torchkiln.files import file_name
 from torchkiln.parsing.validation import Strict
 from torchkiln.parsing.values import (
@@ -17,7 +18,6 @@ from torchkiln.parsing.values import (
 )
 from torchkiln.spec.steps.step import Fetch, Step, set_mode, source_in
 from torchkiln.spec.trees import Tree
-from torchkiln.spec.wanted import check_url
 
 
 class Download(Strict):
