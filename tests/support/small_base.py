@@ -12,7 +12,7 @@ from torchkiln.certify.results_files import store_in
 from torchkiln.spec.workspace import Workspace
 
 _PACK = """
-programs=$(echo /usr/bin/{bash,sh,cat,env,ls,mkdir,sleep,timeout,touch,python3.11})
+programs=$(echo /usr/bin/{bash,sh,cat,env,ls,mkdir,sleep,tar,timeout,touch,python3.11})
 modules=$(ls /usr/lib/python3.11/lib-dynload/*.so)
 libraries=$(ldd $programs $modules | grep -oP '(=> |^\\t)\\K/\\S+' | sort -u)
 libraries+=" $(ls /lib/*-linux-gnu/lib{gcc_s,dl,pthread,rt,util}.so.?)"  # for uv

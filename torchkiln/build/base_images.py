@@ -112,7 +112,7 @@ def _obtain(site: Site, variant: Variant, pin: BasePin, image: str) -> ImageConf
         elif base := root.builtin_base:
             build_builtin_base(site, base, image, pin.platform, root.base_where, report)
         elif adoption := root.spec.dockerfile:
-            build_adopted(site, root, adoption, image, pin.platform, report)
+            build_adopted(site, root, adoption, image, pin.platform, report, pin.digest)
         elif (local := site.engine.config(pin.reference)) and local.content_id == pin.digest:
             site.engine.tag(pin.reference, image)
     if config := site.engine.config(image):

@@ -1,5 +1,6 @@
 """Builds an image from its plan, and the wheels of its source packages on the way."""
 
+import zipfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -34,6 +35,8 @@ class Builder:
     report: Callable[[str], None]
     use_cache: bool = True
     cache_from: Sequence[str] = ()
+    require_unchanged: Callable[[], None] = lambda: None
+    """Called once a context holds its own copies of the workspace's files."""
 
     def build_image(self, plan: Plan, tag: str, inputs: str, subfolder: str = "") -> None:
         def add_recipes(context: Path) -> None:
@@ -82,6 +85,7 @@ class Builder:
         kit = "source" if job else "recipes"
         write_context(plan, context, [kit], settings, partial(self._wheel, plan))
         add_files(context)
+        self.require_unchanged()
         self.site.build(
             folder,
             partial(_label, plan, job),
@@ -105,8 +109,13 @@ class Builder:
             self.run_source_job(plan, job, folder)
             check_wheel(job, next(folder.glob("*.whl")))
 
-        folder = fetcher.store.folder("built", wheel_key(plan, step, package), make)
+        folder = fetcher.store.folder("built", wheel_key(plan, step, package), make, _has_wheel)
         return next(folder.glob("*.whl"))
+
+
+def _has_wheel(folder: Path) -> bool:
+    """A zip file's directory is at its end, so one that was cut short has none."""
+    return any(map(zipfile.is_zipfile, folder.glob("*.whl")))
 
 
 def _label(plan: Plan, job: SourceJob | None, instruction: Instruction) -> StepLabel | None:

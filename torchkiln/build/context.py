@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from torchkiln.build.plan import Plan
-from torchkiln.build.tools import write_install_plan, write_tools
+from torchkiln.build.tools import copy_files, write_install_plan, write_tools
 from torchkiln.credentials import expand_variables
 from torchkiln.files import file_name, link_or_copy, remove
 from torchkiln.formats.lock import LockedPackage, Section
@@ -32,7 +32,10 @@ def write_context(
         step.write_files(folder, partial(_fetch, plain))
         if isinstance(step, LockedStep) and (section := planned.section):
             for wheel in _wheels(step, section, settings, built_wheel):
-                link_or_copy(wheel, folder / wheel.name)
+                if wheel.is_relative_to(plain.store.root):
+                    link_or_copy(wheel, folder / wheel.name)
+                else:  # a link would follow later edits of the user's own file
+                    copy_files({wheel.name: wheel}, folder)
             versions = {package.name: package.version for package in section.added}
             removed = {*step.removals(), *section.removed}
             write_install_plan(folder, versions, section.relies_on, removed)

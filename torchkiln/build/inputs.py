@@ -16,6 +16,7 @@ from torchkiln.lock.environment import name_of
 from torchkiln.spec.settings import Settings
 from torchkiln.spec.steps.pip import BuildOptions, PipStep
 from torchkiln.spec.steps.step import LockedStep
+from torchkiln.spec.trees import Tree
 from torchkiln.spec.variant import Variant
 
 # Mirrors and CA certificates affect how files are fetched, not what the image contains.
@@ -43,6 +44,14 @@ def inputs_hash(plan: Plan) -> str:
             list(map(tools_identity, ("pip", "source", "recipes"))),
         ]
     )
+
+
+def input_files(variant: Variant) -> list[Path]:
+    """Those that a build copies into its context."""
+    root = variant.where.root
+    tops = [top for each in variant.lineage for step in each.steps for top in step.sources()]
+    files = [path for top in tops for path in Tree(top, root).entries() if not path.is_dir()]
+    return [*files, *recipe_files(root).values()]
 
 
 def image_tag(variant: Variant, inputs: str) -> str:

@@ -74,6 +74,10 @@ def _advice(output: str, shown: str) -> str:
     return f"{seen}Likely cause: {known.cause}\n{known.fix}\n"
 
 
+def is_set(secret: str) -> bool:
+    return bool(os.environ.get(secret) or os.environ.get(f"{secret}_FILE"))
+
+
 def read_secrets(wanted: Mapping[str, object]) -> dict[str, str]:
     """`wanted` maps each secret's name to the place in the spec that asks for it."""
     secrets = {}

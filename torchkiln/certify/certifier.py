@@ -12,10 +12,11 @@ from torchkiln.build.plan import Plan, Stage
 from torchkiln.build.site import Site
 from torchkiln.certify.built import BuiltImage
 from torchkiln.certify.image.conditions import checks_hash
+from torchkiln.certify.image.secrets import needs_new_search
 from torchkiln.certify.image.suite import ImageSuite
 from torchkiln.certify.recipe_suite import RecipeSuite, recipes_job
 from torchkiln.certify.records import TestedImage
-from torchkiln.certify.results_files import add_to, read_results, store_in
+from torchkiln.certify.results_files import add_to, drop_unreadable, read_results, store_in
 from torchkiln.certify.speed import FindBaseline
 from torchkiln.certify.vulnerabilities.check import needs_new_scan
 from torchkiln.errors import BadInput
@@ -65,6 +66,8 @@ class Certifier:
         force: bool,
     ) -> list[Results]:
         variant, content_id = self.built.plan.variant, self.built.config.content_id
+        if force:
+            drop_unreadable(variant.output.results)
         stored = [each for each in read_results(variant) if each.content_id == content_id]
         elsewhere = [] if only else [each for each in stored if each.launcher]
         done = {
@@ -72,7 +75,7 @@ class Certifier:
             for each in stored
             if each.conditions == self._conditions(each.suite)
             and not (force or only or each.partial or each.failures or each.launcher)
-            and not needs_new_scan(self.site.settings, each)
+            and not (needs_new_scan(self.site.settings, each) or needs_new_search(each))
         }
         if all(suite in done for suite in suites):
             terminal.say(f"{variant} has been tested")

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from torchkiln import terminal
 from torchkiln.certify.junit import junit
 from torchkiln.errors import BadInput
 from torchkiln.files import remove, write_atomically
@@ -21,6 +22,16 @@ def read_results(variant: Variant) -> list[Results]:
 
 def stored_in(folder: Path) -> list[Results]:
     return [_read(file) for file in _files_in(folder)]
+
+
+def drop_unreadable(folder: Path) -> None:
+    """Only for `--force`, since such a file may have held a failure."""
+    for file in _files_in(folder):
+        try:
+            _read(file)
+        except BadInput:
+            terminal.warn(f"Removed {file}, which could not be read.")
+            remove(file)
 
 
 def store_in(folder: Path, title: str, all_results: Sequence[Results]) -> None:

@@ -1,24 +1,21 @@
 """Runs a probe of `torchkiln/inside/` on an image's own Python, and returns its result."""
 
 import base64
+import functools
 import json
 import re
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any
 
-from torchkiln import bundled
+from torchkiln import bundled, cache
 from torchkiln.engine import Engine
 from torchkiln.errors import BadInput, Failed, tail
-from torchkiln.files import write_atomically
 from torchkiln.formats.image import ImageConfig
-from torchkiln.hashing import hash_data
 from torchkiln.launch.docker.launcher import DockerLauncher
 from torchkiln.launch.job import UNKNOWN_USER, Job
-from torchkiln.paths import Home
 from torchkiln.processes import Outcome
 
 _SECONDS = 30 * 60
@@ -66,12 +63,9 @@ class CachedRunner:
     home: Path
 
     def run(self, command: Sequence[str], user: str = UNKNOWN_USER) -> Outcome:
-        file = (
-            Home(self.home).probe_cache
-            / f"{hash_data([self.config.content_id, command, user])}.json"
-        )
-        if file.exists():
-            return Outcome(0, json.loads(file.read_bytes()))
+        file = cache.entry(self.home, [self.config.content_id, command, user])
+        if (output := cache.load(file)) is not None:
+            return Outcome(0, output)
         outcome = DockerLauncher(self.engine).run(Job(self.image, command, _SECONDS, user=user))
         if "exec format error" in outcome.output.lower() and not outcome.succeeded:
             raise BadInput(
@@ -80,14 +74,14 @@ class CachedRunner:
                 "Use an engine of that platform, or install QEMU emulation for Docker.",
             )
         if outcome.succeeded:
-            write_atomically(file, json.dumps(outcome.output))
+            cache.save(file, outcome.output)
         return outcome
 
     def ask(self, probe: str, arguments: Sequence[str] = (), user: str = UNKNOWN_USER) -> Any:
         return probe_result(self.run(probe_command(probe, arguments), user), self.image)
 
 
-@cache
+@functools.cache
 def _sources(probe: str) -> dict[str, str]:
     """What it imports comes first, and the probe itself last."""
     source = (bundled.INSIDE_SCRIPTS / f"{probe}.py").read_text()

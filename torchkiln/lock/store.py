@@ -6,7 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from torchkiln.errors import Failed
-from torchkiln.files import exclusive, staged
+from torchkiln.files import exclusive, remove, staged
 from torchkiln.hashing import hash_file
 
 
@@ -37,12 +37,19 @@ class WheelStore:
             path.parent.mkdir(parents=True, exist_ok=True)
             return temporary.replace(path)
 
-    def folder(self, kind: str, key: str, make: Callable[[Path], None]) -> Path:
-        """The folder kept under `key`. `make` is called if it is not there yet."""
+    def folder(
+        self,
+        kind: str,
+        key: str,
+        make: Callable[[Path], None],
+        is_whole: Callable[[Path], bool] = Path.exists,
+    ) -> Path:
+        """The folder kept under `key`. `make` is called if it is not there, or is damaged."""
         path = self.root / kind / key
-        if not path.exists():
+        if not is_whole(path):
             with exclusive(self.root / "locks" / key, f"{kind}/{key[:12]}"):
-                if not path.exists():
+                if not is_whole(path):
+                    remove(path)
                     with staged(path) as temporary:
                         make(temporary)
         return path

@@ -1,12 +1,14 @@
 """Renders and builds the selected variants."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from torchkiln import terminal
 from torchkiln.build.base_images import provide_base
 from torchkiln.build.builder import Builder
 from torchkiln.build.dockerfile import render
-from torchkiln.build.inputs import image_tag, inputs_hash
+from torchkiln.build.edits import InputsChanged, watch
+from torchkiln.build.inputs import image_tag, input_files, inputs_hash
 from torchkiln.build.plan import Plan
 from torchkiln.certify.built import BuiltImage
 from torchkiln.certify.certifier import Certifier
@@ -45,7 +47,16 @@ def _locker(run: Run) -> Locker:
 
 
 def _build(locker: Locker, run: Run, variant: Variant, force: bool) -> None:
+    try:
+        _build_once(locker, run, variant, force)
+    except InputsChanged as change:
+        terminal.say(f"{change.cause} Starting {variant} again.")
+        _build_once(locker, run, variant, force)
+
+
+def _build_once(locker: Locker, run: Run, variant: Variant, force: bool) -> None:
     services, site = locker.services, locker.services.site
+    require_unchanged = watch(lambda: input_files(variant), variant.where.root)
     plan = plan_of(variant, ensure_locks(locker, variant), services.settings.fleet)
     tag = image_tag(variant, inputs := inputs_hash(plan))
     note_build_start(variant, inputs, run.began)
@@ -55,21 +66,28 @@ def _build(locker: Locker, run: Run, variant: Variant, force: bool) -> None:
     elif not force and already_published(services, run.goal, variant):
         return
     else:
-        config = _build_anew(services, plan, tag, inputs, force)
+        config = _build_anew(services, plan, tag, inputs, force, require_unchanged)
     note_needs(services, plan, tag)
     site.engine.tag(tag, f"torchkiln/{variant}")
     packages = Certifier(site, BuiltImage(plan, tag, config)).packages
     write_atomically(variant.output.packages, packages.dump())
 
 
-def _build_anew(services: Services, plan: Plan, tag: str, inputs: str, force: bool) -> ImageConfig:
+def _build_anew(
+    services: Services,
+    plan: Plan,
+    tag: str,
+    inputs: str,
+    force: bool,
+    require_unchanged: Callable[[], None],
+) -> ImageConfig:
     site, variant = services.site, plan.variant
     assert plan.base, "only a locked plan is built"
     fetch_base(services, variant, plan.base)
     provide_base(site, variant, plan.base)
     sources = [] if force else cache_sources(services, variant)
     with terminal.progress(f"Building {variant}") as report:
-        builder = Builder(site, report, use_cache=not force, cache_from=sources)
+        builder = Builder(site, report, not force, sources, require_unchanged)
         builder.build_image(plan, tag, inputs)
     if not (config := site.engine.config(tag)):
         raise Failed(f"The build left no image {tag} in the engine.", "See `docker buildx ls`.")

@@ -10,7 +10,7 @@ from torchkiln.certify.foreign import certify_foreign
 from torchkiln.certify.image.suite import ImageSuite
 from torchkiln.certify.recipe_suite import RecipeSuite, recipes_job
 from torchkiln.certify.records import ImageChecks, TestedImage
-from torchkiln.certify.results_files import add_to
+from torchkiln.certify.results_files import add_to, drop_unreadable, stored_in
 from torchkiln.errors import BadInput
 from torchkiln.files import exclusive
 from torchkiln.formats.checks import is_image_check
@@ -53,6 +53,9 @@ def certify_reference(services: Services, text: str, options: CertifyOptions, sh
     output = Output((options.out or build_folder(services.root)).joinpath(*map(_as_folder, parts)))
     test = _Test(services, launcher, found, options, output.folder)
     with exclusive(output.file_lock, name):
+        if options.force:
+            drop_unreadable(output.results)
+        stored_in(output.results)  # a damaged file is found before the test, and not after it
         fresh = test.of_ours(checks) if checks else test.of_any_image()
         merged = add_to(output.results, name, fresh)
     results = fresh if options.only else merged

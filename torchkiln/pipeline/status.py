@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from torchkiln.certify.image.conditions import checks_hash
+from torchkiln.certify.image.secrets import needs_new_search
 from torchkiln.certify.results_files import read_results
 from torchkiln.certify.verdict import judge
 from torchkiln.certify.vulnerabilities.check import needs_new_scan
@@ -61,6 +62,7 @@ def _status(services: Services, variant: Variant) -> Status:
         each.content_id != content_id
         or (each.suite == "image" and each.conditions != checks)
         or needs_new_scan(services.settings, each)
+        or needs_new_search(each)
         for each in results
     ):
         return status

@@ -5,7 +5,7 @@ from functools import partial
 from torchkiln import terminal
 from torchkiln.certify.built import BuiltImage
 from torchkiln.certify.certifier import Certifier
-from torchkiln.certify.results_files import add_to
+from torchkiln.certify.results_files import add_to, drop_unreadable
 from torchkiln.certify.speed import Baseline
 from torchkiln.formats.results import Hardware
 from torchkiln.launch.kinds import kind_named
@@ -34,6 +34,8 @@ def certify_all(run: Run, options: CertifyOptions, show: Show) -> None:
 def _certify_staged(
     services: Services, options: CertifyOptions, show: Show, variant: Variant
 ) -> None:
+    if options.force:
+        drop_unreadable(variant.output.results)
     reference = staged_reference(services, variant)
     terminal.say(f"Testing what was staged of {variant}: {reference}")
     certify_reference(services, reference, options, show)
@@ -47,7 +49,10 @@ def _certify_built(
     launcher, baseline = services.launcher(options.on), partial(_baseline, services, built)
     results = certifier.certify(only, launcher, baseline, force=options.force)
     if options.out:  # as a copy, since `push` reads those in build/
-        add_to(Output(options.out / variant.image / variant.name).results, str(variant), results)
+        folder = Output(options.out / variant.image / variant.name).results
+        if options.force:
+            drop_unreadable(folder)
+        add_to(folder, str(variant), results)
     conclude(str(variant), results, variant.output.results, show, needs_level=not only)
 
 

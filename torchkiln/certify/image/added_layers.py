@@ -1,20 +1,18 @@
 """Reads each layer that an image adds to its base, once, for all the checks that need to."""
 
-import json
 import tarfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from torchkiln import cache
 from torchkiln.certify.image import secret_rules
 from torchkiln.engine import Engine
 from torchkiln.engine.layers import layers
 from torchkiln.errors import Failed
-from torchkiln.files import write_atomically
 from torchkiln.formats.document import Record
 from torchkiln.formats.image import ImageConfig
-from torchkiln.hashing import hash_data, hash_file
-from torchkiln.paths import Home
+from torchkiln.hashing import hash_file
 
 _BLOCK, _OVERLAP = 1 << 23, 1 << 14
 _LAST_ROOTLESS_ID = 65535
@@ -50,9 +48,8 @@ class AddedLayers:
             *(hash_file(Path(f)) for f in (__file__, secret_rules.__file__)),
             sorted(sought.items()),
         ]
-        cache = Home(self.home).probe_cache
-        kept = {n: cache / f"{hash_data([layer, rules])}.json" for n, layer in self.ids.items()}
-        unread = {file: number for number, file in kept.items() if not file.exists()}
+        kept = {n: cache.entry(self.home, [layer, rules]) for n, layer in self.ids.items()}
+        unread = {file: number for number, file in kept.items() if not cache.load(file)}
         values = {name: value.encode() for name, value in sought.items()}
         try:
             archives = layers(self.engine, self.image, unread.values())
@@ -61,8 +58,8 @@ class AddedLayers:
             cause = f"The layers of {self.image} cannot be read: {error}."
             raise Failed(cause, "Test it again.") from None
         for number, layer in read.items():  # cache last: a truncated stream may look complete
-            write_atomically(kept[number], json.dumps(layer.model_dump()))
-        return {n: Layer(**json.loads(file.read_bytes())) for n, file in kept.items()}
+            cache.save(kept[number], layer.model_dump(mode="json"))
+        return {n: Layer(**cache.load(file)) for n, file in kept.items()}
 
 
 def _read(archive: tarfile.TarFile, sought: Mapping[str, bytes]) -> Layer:

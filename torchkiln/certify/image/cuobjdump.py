@@ -1,23 +1,20 @@
 """Reads the GPU code of an image's files with NVIDIA's cuobjdump, once for each content."""
 
-import json
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from torchkiln import cache
 from torchkiln.build.tools import program_of_wheel
 from torchkiln.certify.image.examined import Examined
 from torchkiln.certify.image.expected import Expected
 from torchkiln.errors import Failed, tail
-from torchkiln.files import write_atomically
 from torchkiln.formats.lock import Origin
-from torchkiln.hashing import hash_data
 from torchkiln.launch.job import UNKNOWN_USER
 from torchkiln.lock.fetcher import Fetcher
 from torchkiln.lock.probes import probe_command
 from torchkiln.parsing.location import Location
-from torchkiln.paths import Home
 from torchkiln.spec.requirements import PipRequest
 from torchkiln.spec.settings import Settings
 
@@ -43,16 +40,16 @@ def read_gpu_code(
     if not files:
         return {}
     sums = image.run(["sha256sum", "--zero", "--", *files], UNKNOWN_USER).output.split("\0")
-    cache, probe = Home(expected.home).probe_cache, probe_command("gpu_code")
-    kept = {line[66:]: cache / f"{hash_data([line[:64], probe])}.json" for line in sums if line}
-    found = {file: json.loads(path.read_bytes()) for file, path in kept.items() if path.exists()}
+    probe = probe_command("gpu_code")
+    kept = {line[66:]: cache.entry(expected.home, [line[:64], probe]) for line in sums if line}
+    found = {file: code for file, path in kept.items() if (code := cache.load(path)) is not None}
     if unread := [file for file in files if file not in found]:
         has_toolkit = image.run(["test", "-x", _OF_THE_TOOLKIT], UNKNOWN_USER).succeeded
         cuobjdump = _OF_THE_TOOLKIT if has_toolkit else _send(container, expected)
         found |= image.ask("gpu_code", [cuobjdump, *unread])
     for file in unread:
         if "error" not in found[file]:  # another cuobjdump may read it
-            write_atomically(kept[file], json.dumps(found[file]))
+            cache.save(kept[file], found[file])
     return found
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from torchkiln.build.base_images import Base
+from torchkiln.build.site import is_set
 from torchkiln.certify.faults import Fault, listed
 from torchkiln.certify.image import secret_rules
 from torchkiln.certify.image.added_layers import Layer
@@ -13,7 +14,7 @@ from torchkiln.certify.waivers import check_of
 from torchkiln.engine import Engine
 from torchkiln.engine.layers import history
 from torchkiln.formats.image import ImageConfig
-from torchkiln.formats.results import Check, Waiver
+from torchkiln.formats.results import Check, Results, Waiver
 
 _NAMED = re.compile(r"^the (?:variable|label) (\S+)")
 _FIX = (
@@ -30,6 +31,8 @@ class SecretSearch:
     base: Base | None
     given: Mapping[str, str]
     """The secrets that the build was handed."""
+    unset: Sequence[str] = ()
+    """Those that it was handed too, and whose values this run does not have."""
 
     @property
     def sought(self) -> dict[str, str]:
@@ -41,6 +44,15 @@ class SecretSearch:
         return {name: value for value, name in by_value.items() if secret_rules.is_specific(value)}
 
     def check(self, layers: Mapping[int, Layer], waivers: Sequence[Waiver]) -> Check:
+        check = self._findings(layers, waivers)
+        usual = [name for name, value in self.given.items() if not secret_rules.is_specific(value)]
+        reasons = dict.fromkeys(self.unset, "is not set") | dict.fromkeys(usual, "is too short")
+        notes = [f"Not searched for {name}, which {why}." for name, why in reasons.items()]
+        figures = {"unset": " ".join(self.unset)} if self.unset else {}
+        message = "\n".join([check.message, *notes])
+        return check.model_copy(update={"message": message, "figures": figures})
+
+    def _findings(self, layers: Mapping[int, Layer], waivers: Sequence[Waiver]) -> Check:
         found = [Fault(text, *_NAMED.findall(text)) for text in self._own]
         found += [
             Fault(f"in layer {number + 1}, {each}", each.rpartition(" holds ")[0])
@@ -64,6 +76,13 @@ class SecretSearch:
         base, engine = self.base, self.engine
         theirs = _in_metadata(base.config, history(engine, base.image), self.given) if base else {}
         return {place: each for place, each in self._all.items() if each not in theirs.values()}
+
+
+def needs_new_search(results: Results) -> bool:
+    """Whether a secret is set now that was not when they were searched for."""
+    searches = (check for check in results.checks if check.name == "no-secrets")
+    unset = (name for check in searches for name in str(check.figures.get("unset", "")).split())
+    return any(map(is_set, unset))
 
 
 def _in_metadata(config: ImageConfig, steps: list[str], given: Mapping[str, str]) -> dict[str, str]:

@@ -1,6 +1,5 @@
 """The image checks: the first half of certifying. They need an engine, but no GPU."""
 
-import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from pathlib import Path
 from torchkiln import terminal
 from torchkiln.build.base_images import Base
 from torchkiln.build.plan import Plan
-from torchkiln.build.site import Site, read_secrets
+from torchkiln.build.site import Site, is_set, read_secrets
 from torchkiln.certify.causes import explained
 from torchkiln.certify.fleet import FLEET_CHECKS, fleet_checks
 from torchkiln.certify.gpu_stack import read_stack
@@ -126,11 +125,12 @@ class ImageSuite:
         base = self.base
         if self.plan and (adoption := self.plan.variant.lineage[0].spec.dockerfile):
             names, base = [*names, *adoption.secrets], None  # its layers are the team's own too
-        at_hand = [name for name in names if os.environ.get(name) or os.environ.get(f"{name}_FILE")]
+        at_hand = list(filter(is_set, names))
         given = {
             name: value.strip() for name, value in read_secrets(dict.fromkeys(at_hand)).items()
         }
-        return SecretSearch(self.site.engine, self.image, self.config, base, given)
+        unset = sorted({*names} - {*given})
+        return SecretSearch(self.site.engine, self.image, self.config, base, given, unset)
 
     @cached_property
     def _layers(self) -> dict[int, Layer]:

@@ -1,20 +1,20 @@
 """A local copy of OSV's database: an archive of records for each of PyPI, Debian and Ubuntu."""
 
+import functools
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import TypeVar
 from zipfile import BadZipFile, ZipFile
 
 from pydantic import ValidationError
 
+from torchkiln import cache
 from torchkiln.certify.vulnerabilities.advisory import Advisory, Heading, family_of
 from torchkiln.certify.vulnerabilities.components import KERNEL, PYPI
 from torchkiln.errors import Unavailable
-from torchkiln.files import write_atomically
 from torchkiln.formats.document import Record, first_problem
 from torchkiln.hashing import hash_data, hash_file
 
@@ -42,7 +42,7 @@ class Excerpt:
 @dataclass(frozen=True)
 class Database:
     folder: Path
-    index_folder: Path
+    home: Path
 
     def fingerprint(self) -> str:
         files = map(self._archive, _FAMILIES)
@@ -87,10 +87,10 @@ class Database:
         """Cached, because Ubuntu's archive unpacks to gigabytes."""
         contents = [[each.filename, each.CRC, each.file_size] for each in archive.infolist()]
         readers = [hash_file(Path(__file__).with_name(f)) for f in ("advisory.py", "database.py")]
-        file = self.index_folder / f"osv-{hash_data([contents, readers])}.json"
-        if not file.exists():
-            write_atomically(file, _index_of(archive).model_dump_json())
-        return Index.model_validate_json(file.read_bytes())
+        file = cache.entry(self.home, [contents, readers])
+        if not (index := cache.load(file)):
+            cache.save(file, index := _index_of(archive).model_dump())
+        return Index(**index)
 
     def _how_to_get(self, families: Iterable[str]) -> str:
         return "\n".join(
@@ -98,7 +98,7 @@ class Database:
         )
 
 
-@cache
+@functools.cache
 def _hash_of(file: Path, changed: int) -> str:
     """Every variant asks, and the archives have hundreds of megabytes."""
     return hash_file(file)

@@ -14,7 +14,6 @@ from torchkiln.certify.vulnerabilities.scan import Scan, Vulnerability
 from torchkiln.certify.waivers import excuse
 from torchkiln.formats.checks import VULNERABILITY_GATE
 from torchkiln.formats.results import Packages, Waiver
-from torchkiln.paths import Home
 from torchkiln.spec.vulnerabilities import SEVERITIES, VulnerabilityPolicy
 
 Status = Literal["new", "inherited", "waived"]
@@ -94,7 +93,7 @@ class Assessment:
 
 
 def database_of(policy: VulnerabilityPolicy, home: Path) -> Database:
-    return Database(policy.database, Home(home).probe_cache)
+    return Database(policy.database, home)
 
 
 def assess(target: ScanTarget, scan: Scan, policy: VulnerabilityPolicy) -> Assessment:

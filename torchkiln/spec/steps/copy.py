@@ -36,6 +36,9 @@ class CopyStep(Step):
     def inputs(self) -> object:
         return [self._file_name, self.copy_.mode, self._tree.digest(modes=True)]
 
+    def sources(self) -> list[Path]:
+        return [self._tree.top]
+
     def source(self, folder: str) -> str:
         return source_in(folder, self._file_name)
 

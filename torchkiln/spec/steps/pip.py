@@ -1,6 +1,7 @@
 """The `pip` step."""
 
 from functools import cached_property
+from pathlib import Path
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
@@ -52,6 +53,10 @@ class PipStep(LockedStep):
         for index, patch in enumerate(self.build.patches if self.build else []):
             self.where.at("build", "patches", index).find_file(patch)
         self.request.check_buildable(bool(self.build), bool(self.build and self.build.patches))
+
+    def sources(self) -> list[Path]:
+        patches = map(self.where.find, self.build.patches if self.build else [])
+        return [*(each.path for each in self.request.wanted if each.path), *patches]
 
     def build_requirements(self) -> list[str]:
         return self.build.requires if self.build else []

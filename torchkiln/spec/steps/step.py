@@ -57,6 +57,10 @@ class Step(Strict):
         """What decides its result besides its lines in the Dockerfile, as data for JSON."""
         return None
 
+    def sources(self) -> list[Path]:
+        """The files and folders of the workspace that a build copies for it."""
+        return []
+
     def downloads(self) -> list[str]:
         """The SHA-256 of each file that it fetches, so that `clean` keeps it."""
         return []

@@ -1,0 +1,41 @@
+"""The files that Docker sends to the builder, for a Dockerfile of the user's own."""
+
+import re
+from pathlib import Path
+
+from docker.utils.build import Pattern, PatternMatcher
+from docker.utils.fnmatch import fnmatchcase
+
+from torchkiln.errors import BadInput
+from torchkiln.parsing.location import Location
+
+
+class _Pattern(Pattern):
+    def match(self, filepath: str) -> bool:
+        """The SDK ignores case, and negates a class with `!`. Docker does neither."""
+        return bool(fnmatchcase(filepath, self.cleaned_pattern.replace("[^", "[!")))
+
+
+def offered_files(context: Path, dockerfile: Path, workspace: Path) -> set[Path]:
+    """A Dockerfile's own ignore file replaces that of the context."""
+    files = (dockerfile.with_name(f"{dockerfile.name}.dockerignore"), context / ".dockerignore")
+    matcher = PatternMatcher(["!Dockerfile"])
+    if file := next(filter(Path.exists, files), None):
+        matcher.patterns[:0] = _patterns(Location(workspace, file))
+    return {context / name for name in matcher.walk(str(context))}
+
+
+def _patterns(where: Location) -> list[_Pattern]:
+    """Docker reads bytes, so a comment in another encoding does no harm."""
+    if not where.file.is_file() or b"\0" in (content := where.file.read_bytes()):
+        raise BadInput("This is not text that Docker reads.", "Save it as UTF-8.", where=where)
+    patterns = []
+    for number, line in enumerate(content.decode("utf-8-sig", "surrogateescape").splitlines(), 1):
+        if not line.startswith("#") and (pattern := _Pattern(line.strip())).dirs:
+            try:
+                pattern.match("")
+            except (re.error, IndexError):
+                cause, fix = f"{line[:200]!r} is not a pattern.", "Check what is in its [brackets]."
+                raise BadInput(cause, fix, where=where.on_line(number)) from None
+            patterns.append(pattern)
+    return patterns
