@@ -75,16 +75,15 @@ def write_release(
     # Reuse only what our own key signed, or someone else's SBOM would get our signature.
     trusted, _ = gather(store, image, listing.certificates(digest), public)
     source = _completed(source, image, certificate, trusted if was_released else None)
-    position, records = place(store, listing, variant, image, source, certificate.shared_alias)
-    # A slow pipeline must not take the alias from a rollback that would have passed its release.
-    hold = None if was_released or anyway else rollback_past(store, listing, variant, position)
-    if hold and not withdrawal_of(store, listing, "held", digest):
-        withdraw(store, "held", digest, hold.reason, contents[0])
-    if not any(_covers(each, certificate, sbom) for each in trusted):
-        with ExitStack() as stack:
-            document = next((each.sbom for each in trusted if each.sbom), None)
-            if sbom and not document:
-                document = stack.enter_context(sbom_of(store, image, report))
+    is_covered = any(_covers(each, certificate, sbom) for each in trusted)
+    with ExitStack() as stack:
+        document = next((each.sbom for each in trusted if each.sbom), None)
+        if sbom and not (document or is_covered):  # it takes minutes, so nothing is written yet
+            document = stack.enter_context(sbom_of(store, image, report))
+        position, records = place(store, listing, variant, image, source, certificate.shared_alias)
+        if not (was_released or anyway):
+            _hold_if_rolled_past(store, listing, variant, position, digest, contents[0])
+        if not is_covered:
             written.append(attach(store, digest, certificate, key, document))
     if not was_released:
         store.put_manifest(release, image.manifest)
@@ -138,6 +137,15 @@ def _admit_content(
                 f"That was {record}",
                 f"Fix the image. To release it as it is, run `invoke {_ANYWAY}`.",
             )
+
+
+def _hold_if_rolled_past(
+    store: Store, listing: tags.Listing, variant: str, position: int, digest: str, content: str
+) -> None:
+    """A slow pipeline must not take the alias from a rollback that would have passed it."""
+    hold = rollback_past(store, listing, variant, position)
+    if hold and not withdrawal_of(store, listing, "held", digest):
+        withdraw(store, "held", digest, hold.reason, content)
 
 
 def _completed(
