@@ -50,7 +50,7 @@ def once_per_node(environment: Mapping[str, str]) -> bool:
 
 
 def nodes_from_environment(environment: Mapping[str, str]) -> Nodes:
-    if not once_per_node(environment):
+    if "LOCAL_RANK" in environment:
         return Nodes()
 
     def number(name: str, least: int, most: int, default: int | None = None) -> int:
@@ -62,7 +62,7 @@ def nodes_from_environment(environment: Mapping[str, str]) -> Nodes:
             raise BadInput(f"{name} {state}. Set it to a whole number from {least} to {most}.")
         return int(text)
 
-    count, processes = number("PET_NNODES", 1, MAX_NODES), None
+    count, processes = number("PET_NNODES", 1, MAX_NODES, default=1), None
     if environment.get("PET_NPROC_PER_NODE", "") not in ("", "auto", "gpu", "cpu"):
         processes = number("PET_NPROC_PER_NODE", 1, 64)
     if count == 1:

@@ -210,6 +210,11 @@ def test_a_task_of_srun_is_a_node_and_a_worker_of_torchrun_is_a_rank():
     assert nodes_from_environment(PET | worker) == Nodes()
 
 
+def test_one_node_needs_only_its_number_of_processes():
+    assert nodes_from_environment({"PET_NPROC_PER_NODE": "2"}) == Nodes(processes=2)
+    assert nodes_from_environment({}) == Nodes()
+
+
 @pytest.fixture
 def training(tiny, reviews):
     model = [f"--model={tiny}/llama.json", f"--tokenizer={tiny}", "--task=causal-lm"]

@@ -63,7 +63,7 @@ def _train(
         raise Failed(failure)
     if config.device == "cuda":
         here.require_gpus()
-    gpus = group.nodes.gpus_to_use(len(here.gpus))
+    gpus = len(here.gpus) if variables else group.nodes.gpus_to_use(len(here.gpus))
     config = place(
         _with_launcher_ranks(config, gpus, group.nodes), gpus * group.nodes.count, not variables
     )
