@@ -148,10 +148,10 @@ def check_replicas(trial: Trial, trainer: Trainer) -> None:
     world = trial.world
     if world.size == 1:
         return
-    differences = [
-        (weight - world.sum(weight * (world.rank == 0))).abs().max()
-        for weight in map(torch.Tensor.detach, trainer.model.parameters())
-    ]
+    differences = []
+    for weight in map(torch.Tensor.detach, trainer.model.parameters()):
+        torch.distributed.broadcast(first := weight.clone(), 0)
+        differences.append((weight - first).abs().max())
     by_rank = torch.tensor(world.gather(float(torch.stack(differences).max())))
     trial.within(
         f"{trainer.precision.name} replica",
