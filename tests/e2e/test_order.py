@@ -217,11 +217,21 @@ def test_a_list_of_tags_that_lags_hides_no_withdrawal_and_moves_no_alias_back(ap
             push(quay, tiny_image(app, 2, root))
 
 
-class TestWhatTheFirstReleaseWithdrew:
-    @pytest.fixture(scope="class")
-    def release(self, tmp_path_factory):
-        return extract_release(tmp_path_factory.mktemp("release"))
+@pytest.mark.parametrize("variant", ["cert", "candidate", "revoked", "held", "inputs", "order"])
+def test_a_variant_may_have_the_name_of_a_kind_of_tag(app, variant):
+    first, second = (push(app, tiny_image(app, hour), variant=variant) for hour in (0, 1))
+    assert named_by(app, variant) == second.digest
+    roll_back(app, variant, None, "", None)
+    assert named_by(app, variant) == first.digest
+    assert Retention(app, Policy(1)).removals() == []
 
+
+@pytest.fixture(scope="module")
+def release(tmp_path_factory):
+    return extract_release(tmp_path_factory.mktemp("release"))
+
+
+class TestWhatTheFirstReleaseWithdrew:
     def test_its_rollback_is_mirrored_and_so_is_the_undoing(self, release, kiln, app, tmp_path):
         first, second = (shelve(app, "cpu", f"2026-01-0{day}") for day in (1, 2))
         early, late = Layout(tmp_path / "early/app"), Layout(tmp_path / "late/app")

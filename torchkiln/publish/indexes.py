@@ -14,7 +14,7 @@ _RELEASE = "torchkiln.release"
 def index_of(images: Mapping[str, RemoteImage]) -> Manifest:
     """By release tag. The same give the same bytes, so a mirror's index has the source's digest."""
     entries = []
-    for tag, image in sorted(images.items()):
+    for tag, image in sorted(images.items(), key=lambda each: each[1].config.platform):
         system, _, architecture = image.config.platform.partition("/")
         platform = {"os": system, "architecture": architecture}
         entries.append(

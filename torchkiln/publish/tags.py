@@ -12,8 +12,8 @@ from torchkiln.formats.image import ImageConfig
 from torchkiln.formats.withdrawal import Kind
 from torchkiln.hashing import digest_of, hash_data, hex_of
 
-_OWN = "cert|candidate|revoked|held|inputs"  # no variant's name starts with one of these
-_RELEASE = re.compile(rf"(?!(?:{_OWN})-)(.+)-(\d{{8}})-([0-9a-f]{{8}})")
+_OWN = "cert|candidate|revoked|held|inputs"  # no variant's name starts with one and a dash
+_RELEASE = re.compile(rf"((?!(?:{_OWN})-).+|{_OWN})-(\d{{8}})-([0-9a-f]{{8}})")
 _CERTIFICATE = re.compile(r"cert-([0-9a-f]{64})-.+")
 _WITHDRAWAL = re.compile(r"((?:revoked|held)-(?:content-)?[0-9a-f]{64})(?:-\d+)?")
 _PLACEMENT = re.compile(r"order-(.+-\d{8}-[0-9a-f]{8})-(\d{18})")
