@@ -151,7 +151,8 @@ def test_nothing_is_attached_before_the_release_tag_and_all_before_the_alias(reg
     release = push(app, image, key=ours, sbom=True)
 
     attached = referrers.attached(app, release.digest)
-    certificate, tag, *attachments, alias = filter(None, written)
+    place, certificate, tag, *attachments, alias = filter(None, written)
+    assert place.startswith(f"order-{release.reference.tag}-")
     assert (certificate[:5], tag, alias) == ("cert-", release.reference.tag, "cpu")
     assert {each.digest for each in attached} < set(attachments)
     [sbom] = [blob for each in attached if (blob := app.files_of(each).get(SBOM_TYPE))]
@@ -292,6 +293,7 @@ def test_the_manuals_kyverno_policy(registry, kiln, programs, keys, ours, theirs
         "mirrored": mirror.reference.with_tag("cpu-then-gpu"),
         "renamed": renamed.reference.with_tag("cpu-then-gpu"),
         "shared": app.reference.with_tag("shared"),
+        "foreign": "127.0.0.1:9/tools/busybox:1",
     }
 
     def admitted(revoked_digest):
@@ -302,14 +304,16 @@ def test_the_manuals_kyverno_policy(registry, kiln, programs, keys, ours, theirs
         policy = policy.replace("sha256:DIGEST OF A REVOKED RELEASE", revoked_digest)
         files = kiln.write("policy.yaml", policy), "--resource", kiln.write("pods.yaml", pods)
         said = run(programs / "kyverno", "apply", *files, "--registry").stdout
-        assert "error: 0" in said, said
+        # Kyverno counts an index without attestations as an error, and refuses it all the same.
+        assert "error: 1," in said, said
         return images.keys() - re.findall(r"default/Pod/(\S+) failed", said)
 
     pod = "apiVersion: v1\nkind: Pod\nmetadata: {{name: {}}}\nspec:\n  containers: [{{name: c, image: '{}'}}]\n"
     pods = "---\n".join(pod.format(*each) for each in images.items())
-    assert len(images) == 9
-    assert admitted("sha256:none") == {"cpu-then-gpu", "mirrored", "renamed", "revoked"}
-    assert admitted(revoked.digest) == {"cpu-then-gpu", "mirrored", "renamed"}
+    assert len(images) == 10
+    always = {"cpu-then-gpu", "mirrored", "renamed", "foreign"}
+    assert admitted("sha256:none") == {*always, "revoked"}
+    assert admitted(revoked.digest) == always
 
     # What the manual says that these tools do not see.
     assert [cosign(images[name]) for name in ("revoked", "renamed", "shared")] == [1, 1, 0]
