@@ -247,9 +247,9 @@ def test_signing_sbom_and_mirror_on_a_registry_with_every_habit(
             return 403, {}, f"no to registry-password, {LOGIN} and granted-token".encode()
         if "/tags/list" in request.path and (listed := request.forward())[0] == 200:
             path, _, last = request.path.partition("?last=")
-            tag, *rest = sorted(tag for tag in json.loads(listed[2])["tags"] if tag > last)
-            link = {"Link": f'<{path}?last={tag}>; rel="next"'} if rest else {}
-            return 200, link, json.dumps({"tags": [tag]}).encode()
+            later = sorted(tag for tag in json.loads(listed[2])["tags"] if tag > last)
+            link = {"Link": f'<{path}?last={later[0]}>; rel="next"'} if later[1:] else {}
+            return 200, link, json.dumps({"tags": later[:1]}).encode()
         if is_download(request):
             return 307, {"Location": f"http://{elsewhere.host}{request.path}"}, b""
         return None

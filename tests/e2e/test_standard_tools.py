@@ -276,7 +276,7 @@ def test_provenance_of_a_real_build_and_a_fresh_runner_restores_it(
 def test_the_manuals_kyverno_policy(registry, kiln, programs, keys, ours, theirs, cosign):
     app, mirror = app_at(registry), app_at(registry)
     renamed = Repository(Reference(registry, f"{uuid.uuid4().hex[:8]}/other"))
-    push(app, image := tiny_image(app), variant="cpu-then-gpu", key=ours)
+    push(app, image := tiny_image(app), variant="cpu-then-gpu", shared="shared", key=ours)
     digest = push(app, image, gpus=2, variant="cpu-then-gpu", shared="shared", key=ours).digest
     for tag in ("cpu-then-gpu", *Listing(app.tags()).certificates(digest)):
         Copier().copy(app, renamed, tag, app.manifest(tag))
@@ -304,8 +304,7 @@ def test_the_manuals_kyverno_policy(registry, kiln, programs, keys, ours, theirs
         policy = policy.replace("sha256:DIGEST OF A REVOKED RELEASE", revoked_digest)
         files = kiln.write("policy.yaml", policy), "--resource", kiln.write("pods.yaml", pods)
         said = run(programs / "kyverno", "apply", *files, "--registry").stdout
-        # Kyverno counts an index without attestations as an error, and refuses it all the same.
-        assert "error: 1," in said, said
+        assert "error: 0" in said, said
         return images.keys() - re.findall(r"default/Pod/(\S+) failed", said)
 
     pod = "apiVersion: v1\nkind: Pod\nmetadata: {{name: {}}}\nspec:\n  containers: [{{name: c, image: '{}'}}]\n"
