@@ -68,7 +68,9 @@ def lock(kiln, index, tmp_path):
         )  # fmt: skip
         kept = {p.name: p for section in pins for p in section.added if p.name not in upgrades}
         renewal, settings = Renewal(kept, frozenset(upgrades)), Settings(home=tmp_path / "home")
-        return lock_sections(variant, base, inventory, [], renewal, settings, pytest.fail, print)
+        return lock_sections(
+            variant, base, inventory, [], renewal, settings, pytest.fail, print, 60
+        )
 
     return lock
 

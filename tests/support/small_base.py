@@ -16,9 +16,10 @@ programs=$(echo /usr/bin/{bash,sh,cat,env,ls,mkdir,sleep,tar,timeout,touch,pytho
 modules=$(ls /usr/lib/python3.11/lib-dynload/*.so)
 libraries=$(ldd $programs $modules | grep -oP '(=> |^\\t)\\K/\\S+' | sort -u)
 libraries+=" $(ls /lib/*-linux-gnu/lib{gcc_s,dl,pthread,rt,util}.so.?)"  # for uv
-mkdir -p /new/tmp /new/usr/local/bin /new/usr/local/lib/python3.11/dist-packages
+mkdir -p /new/{dev,etc,proc,sys,tmp} /new/usr/local/bin /new/usr/local/lib/python3.11/dist-packages
 cp -rL --parents $programs $libraries /usr/lib/python3.11 /new 2>/dev/null
 rm -r /new/usr/lib/python3.11/{config-*,test,lib2to3,pydoc_data,distutils}
+touch /new/etc/{hosts,resolv.conf}
 ln -s usr/bin /new/bin; ln -s python3.11 /new/usr/bin/python3
 tar -cC /new .
 """

@@ -59,9 +59,7 @@ def instructions(dockerfile):
     ]
     joined = re.sub(r"\\[ \t]*\n", "", "\n".join(lines))
     return [
-        tuple(line.split(" ", 1))
-        for line in joined.split("\n")
-        if not line.startswith("ARG KILN_TEXT")
+        tuple(line.split(" ", 1)) for line in joined.split("\n") if not line.startswith("ARG KILN_")
     ]
 
 
@@ -92,6 +90,7 @@ def test_text_adds_no_instruction_and_reads_back_the_same(kiln, value, command):
     ]
     (_, env), (_, run), (_, cmd) = found[2], found[3], found[-1]
     assert expanded(env.removeprefix("X="), dockerfile.arguments) == value
+    run = re.sub(r"^--mount=\S+ +", "", run, count=1)
     script = json.loads(run)[-1].removeprefix("set -e\n") if run.startswith("[") else run
     assert script == command.strip("\n")
     assert json.loads(cmd) == [value]

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from tests.support.packages import commit, source_files, write_files
-from torchkiln.build.base_images import defined_pin
+from torchkiln.build.base_pins import defined_pin
 from torchkiln.errors import BadInput
 from torchkiln.formats.lock import Lock
 from torchkiln.lock.lockfile import checksum, has_checksum

@@ -1,20 +1,21 @@
 """Which image a base is, and getting it into the engine."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from torchkiln import terminal
-from torchkiln.build.adopted import adopted_digest, build_adopted
+from torchkiln.build.adopted import build_adopted
+from torchkiln.build.base_pins import defined_pin
 from torchkiln.build.builtin_base import build_builtin_base
 from torchkiln.build.ledger import Ledger
 from torchkiln.build.site import Site
-from torchkiln.errors import BadInput, KilnError, Unavailable
+from torchkiln.errors import Unavailable
 from torchkiln.files import exclusive
 from torchkiln.formats.image import ImageConfig
 from torchkiln.formats.lock import BasePin
 from torchkiln.hashing import hash_data
 from torchkiln.paths import Home
 from torchkiln.reference import Reference
-from torchkiln.registry import Repository
 from torchkiln.spec.settings import Settings
 from torchkiln.spec.variant import Variant
 
@@ -36,75 +37,31 @@ def base_image(variant: Variant, pin: BasePin | None, settings: Settings) -> str
     return f"torchkiln/base:{pin.kind}-{hash_data([pin.digest, pin.platform])[:12]}"
 
 
-def defined_pin(variant: Variant, platform: str) -> BasePin | None:
-    """The pin of a base that we build ourselves: a hash of its definition. Needs no engine."""
-    root = variant.lineage[0]
-    if adoption := root.spec.dockerfile:
-        digest = adopted_digest(root, adoption)
-        return BasePin(kind="dockerfile", reference=root.base, digest=digest, platform=platform)
-    if base := root.builtin_base:
-        return BasePin(kind=base.name, reference=base.name, digest=base.digest, platform=platform)
-    return None
-
-
-def pin_base(site: Site, variant: Variant, platform: str) -> BasePin:
-    """Resolve the spec's base to its current digest."""
-    if pin := defined_pin(variant, platform):
-        return pin
-    reference = Reference.parse(variant.base)
-    local = None if reference.digest else site.engine.config(variant.base)
-    if not local or site.engine.was_pulled(reference):
-        try:
-            return _registry_pin(site.settings, variant, reference, platform, local)
-        except KilnError as error:
-            error.where = error.where or variant.base_where
-            if not local:
-                raise
-            terminal.warn(f"{error}\nUsing the engine's own {variant.base} instead.")
-    if local.platform != platform:
-        cause = f"{variant.base} is for {local.platform}, and {variant} is for {platform}."
-        raise BadInput(cause, f"Set `platform: {local.platform}`.", where=variant.base_where)
-    return BasePin(kind="local", reference=variant.base, digest=local.content_id, platform=platform)
-
-
 def provide_base(site: Site, variant: Variant, pin: BasePin) -> Base:
     image = base_image(variant, pin, site.settings)
     if not (config := site.engine.config(image)):
-        with exclusive(
-            Home(site.settings.home).file_locks / hash_data(pin.reference), pin.reference
-        ):
+        with exclusive(_file_lock(site, pin), pin.reference):
             config = site.engine.config(image) or _obtain(site, variant, pin, image)
     return Base(image, config)
 
 
-def _registry_pin(
-    settings: Settings,
-    variant: Variant,
-    reference: Reference,
-    platform: str,
-    local: ImageConfig | None,
-) -> BasePin:
-    source = reference.through(settings.mirrors)
-    repository = Repository(source, settings.insecure_registries, settings.ca_bundle)
-    if not (found := repository.image(source.version, platform)):
-        raise BadInput(f"There is no image {source}.", "Correct the name or the tag.")
-    if local and local.content_id != found.config.content_id:
-        terminal.warn(f"Taking the registry's {source}, which differs from the engine's own.")
-    if found.config.platform != platform:
-        cause = f"{source} is for {found.config.platform}, and {variant} is for {platform}."
-        raise BadInput(cause, f"Set `platform: {found.config.platform}`.")
-    # The platform's own manifest: an engine can hold only one image under an index's digest.
-    return BasePin(
-        kind="registry",
-        reference=variant.base,
-        digest=found.manifest.digest,
-        index_digest=found.index_digest,
-        platform=platform,
-        download_bytes=found.download_bytes,
-    )
+def rebuild_adopted(site: Site, variant: Variant, pin: BasePin, done: set[str]) -> None:
+    """Run all the steps of a Dockerfile again, unless it is in `done`. Other bases are left."""
+    image = base_image(variant, pin, site.settings)
+    if pin.kind == "dockerfile":
+        with exclusive(_file_lock(site, pin), pin.reference):
+            if image not in done:
+                _obtain(site, variant, pin, image, use_cache=False)
+                done.add(image)
 
 
-def _obtain(site: Site, variant: Variant, pin: BasePin, image: str) -> ImageConfig:
+def _file_lock(site: Site, pin: BasePin) -> Path:
+    return Home(site.settings.home).file_locks / hash_data(pin.reference)
+
+
+def _obtain(
+    site: Site, variant: Variant, pin: BasePin, image: str, use_cache: bool = True
+) -> ImageConfig:
     root = variant.lineage[0]
     with terminal.progress(f"Getting the base {pin.reference}") as report:
         if pin.kind == "registry":
@@ -112,7 +69,17 @@ def _obtain(site: Site, variant: Variant, pin: BasePin, image: str) -> ImageConf
         elif base := root.builtin_base:
             build_builtin_base(site, base, image, pin.platform, root.base_where, report)
         elif adoption := root.spec.dockerfile:
-            build_adopted(site, root, adoption, image, pin.platform, report, pin.digest)
+            build_adopted(
+                site,
+                root,
+                adoption,
+                image,
+                pin.platform,
+                report,
+                pin.digest,
+                pin.from_digests,
+                use_cache,
+            )
         elif (local := site.engine.config(pin.reference)) and local.content_id == pin.digest:
             site.engine.tag(pin.reference, image)
     if config := site.engine.config(image):

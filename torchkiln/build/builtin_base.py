@@ -50,6 +50,8 @@ def build_builtin_base(
         for wheel in fetcher.fetch_all([each for each in packages if each.name in pins]):
             link_or_copy(wheel, context / name / wheel.name)
         write_install_plan(context / name, pins)
+    (context / "hosts").write_text("127.0.0.1 localhost\n")
+    (context / "hosts").chmod(0o644)
     write_tools("pip", context, platform, fetcher)
     dockerfile = render_template(
         "builtin_base",

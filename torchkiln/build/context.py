@@ -8,7 +8,7 @@ from torchkiln.build.plan import Plan
 from torchkiln.build.tools import copy_files, write_install_plan, write_tools
 from torchkiln.credentials import expand_variables
 from torchkiln.files import file_name, link_or_copy, remove
-from torchkiln.formats.lock import LockedPackage, Section
+from torchkiln.formats.lock import LockedPackage
 from torchkiln.lock.fetcher import Fetcher
 from torchkiln.parsing.location import Location
 from torchkiln.spec.requirements import PipRequest
@@ -25,29 +25,34 @@ def write_context(
     assert plan.base, "only a locked plan is built"
     remove(context)
     plain = Fetcher(settings, PipRequest(plan.variant.where))
-    for kit in [*kits, *(["pip"] if plan.sections else [])]:
+    for kit in [*kits, "shell", "files", *(["pip"] if plan.sections else [])]:
         write_tools(kit, context, plan.base.platform, plain)
     for planned in plan.steps:
         folder, step = context / planned.folder, planned.step
         step.write_files(folder, partial(_fetch, plain))
         if isinstance(step, LockedStep) and (section := planned.section):
-            for wheel in _wheels(step, section, settings, built_wheel):
-                if wheel.is_relative_to(plain.store.root):
-                    link_or_copy(wheel, folder / wheel.name)
-                else:  # a link would follow later edits of the user's own file
-                    copy_files({wheel.name: wheel}, folder)
-            versions = {package.name: package.version for package in section.added}
             removed = {*step.removals(), *section.removed}
-            write_install_plan(folder, versions, section.relies_on, removed)
+            replaced = [package.name for package in section.added if package.replaces]
+            for name, packages in planned.groups.items():
+                for wheel in _wheels(step, packages, settings, built_wheel):
+                    if wheel.is_relative_to(plain.store.root):
+                        link_or_copy(wheel, context / name / wheel.name)
+                    else:  # a link would follow later edits of the user's own file
+                        copy_files({wheel.name: wheel}, context / name)
+                versions = {package.name: package.version for package in packages}
+                if name == planned.folder:
+                    write_install_plan(folder, versions, section.relies_on, removed, replaced)
+                else:
+                    write_install_plan(context / name, versions)
 
 
 def _wheels(
-    step: LockedStep, section: Section, settings: Settings, built_wheel: BuiltWheel
+    step: LockedStep, packages: list[LockedPackage], settings: Settings, built_wheel: BuiltWheel
 ) -> list[Path]:
     if not isinstance(step, PipStep):  # only it has indexes to fetch from
         return []
-    wheels = Fetcher(settings, step.request).fetch_all([p for p in section.added if not p.build])
-    return wheels + [built_wheel(step, package) for package in section.added if package.build]
+    wheels = Fetcher(settings, step.request).fetch_all([p for p in packages if not p.build])
+    return wheels + [built_wheel(step, package) for package in packages if package.build]
 
 
 def _fetch(fetcher: Fetcher, url: str, sha256: str, where: Location) -> Path:

@@ -28,6 +28,7 @@ def render(plan: Plan, settings: Settings, job: SourceJob | None = None) -> Dock
     text = render_template(
         "source_job" if job else "image",
         variant=plan.variant,
+        plan=plan,
         stages=plan.stages,
         base=plan.base,
         base_image=base_image(plan.variant, plan.base, settings),

@@ -9,7 +9,7 @@ from torchkiln import bundled
 from torchkiln.build.cuda_target import cuda_target
 from torchkiln.build.dockerfile import render
 from torchkiln.build.plan import Plan, PlannedStep
-from torchkiln.build.tools import tools_identity
+from torchkiln.build.tools import KITS, tools_identity
 from torchkiln.formats.lock import LockedPackage, packages_after
 from torchkiln.hashing import hash_data, hash_file
 from torchkiln.lock.environment import name_of
@@ -41,7 +41,7 @@ def inputs_hash(plan: Plan) -> str:
                 if package.build
             ],
             {name: hash_file(file) for name, file in recipe_files(plan.variant.where.root).items()},
-            list(map(tools_identity, ("pip", "source", "recipes"))),
+            list(map(tools_identity, KITS)),
         ]
     )
 
@@ -107,5 +107,5 @@ def _cuda_identity(plan: Plan, step: LockedStep, package: LockedPackage) -> obje
 
 
 def _files_identity(planned: PlannedStep) -> object:
-    own = planned.step.inputs()
-    return [planned.section.identity, own] if planned.section else own
+    own, section = planned.step.inputs(), planned.section
+    return [section.identity, section.layers, own] if section else own

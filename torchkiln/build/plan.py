@@ -4,12 +4,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from torchkiln.build.quoting import passed_texts
-from torchkiln.formats.lock import LockedBase, Section
+from torchkiln.formats.lock import LockedBase, LockedPackage, Section
 from torchkiln.spec.fleet import Fleet
 from torchkiln.spec.steps.step import LockedStep, Step
 from torchkiln.spec.variant import Variant
 
 JOB_ENV = {"HOME": "/tmp", "USERNAME": "torchkiln", "PYTHONNOUSERSITE": "1"}
+FIRST_MTIME = 946_684_800  # 2000-01-01; a zip file, and so a wheel, cannot be older than 1980
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,6 +19,15 @@ class PlannedStep:
     folder: str
     """Where its files go in the build context."""
     section: Section | None
+    mtime: int
+    """The time of its files. It grows with each `run` step, so `make` sees what came later."""
+
+    @property
+    def groups(self) -> dict[str, list[LockedPackage]]:
+        """For each of its layers, the folder in the build context and the packages."""
+        first, *others = (self.section and self.section.groups) or [[]]
+        numbered = {f"{self.folder}-{n}": group for n, group in enumerate(others, start=2)}
+        return {self.folder: first, **numbered} if self.step.makes_layer else {}
 
 
 @dataclass(frozen=True)
@@ -34,10 +44,14 @@ class Stage:
         texts = [text for planned in self.steps for text in planned.step.texts()]
         return passed_texts([*self.variant.args.values(), *texts])
 
+    @property
+    def layers(self) -> list[Step]:
+        """The step that makes each."""
+        return [each.step for each in self.steps for _ in each.groups]
+
     def step_at(self, from_end: int) -> Step | None:
         """BuildKit numbers the instructions that make layers."""
-        layers = [each.step for each in self.steps if each.step.makes_layer]
-        return layers[-1 - from_end] if from_end < len(layers) else None
+        return self.layers[-1 - from_end] if from_end < len(self.layers) else None
 
 
 @dataclass(frozen=True)
@@ -51,12 +65,15 @@ class Plan:
     @classmethod
     def of(cls, variant: Variant, base: LockedBase | None, sections: Sequence[Section]) -> "Plan":
         """`sections` are those of the whole lineage, in order, as far as they are locked."""
-        remaining = iter(sections)
+        remaining, mtime = iter(sections), FIRST_MTIME
 
         def planned(owner: Variant) -> Iterator[PlannedStep]:
+            nonlocal mtime
             for number, step in enumerate(owner.steps, start=1):
                 section = next(remaining, None) if isinstance(step, LockedStep) else None
-                yield PlannedStep(step, f"images/{owner.image}/{number}-{step.kind}", section)
+                folder = f"images/{owner.image}/{number}-{step.kind}"
+                yield PlannedStep(step, folder, section, mtime)
+                mtime += step.runs_commands
 
         return cls(variant, base, [Stage(each, list(planned(each))) for each in variant.lineage])
 
@@ -76,6 +93,28 @@ class Plan:
     @property
     def secrets(self) -> dict[str, Step]:
         return {name: each.step for each in self.steps for name in each.step.secret_names()}
+
+    @property
+    def layers(self) -> list[Step]:
+        """The step that makes each layer between the base's and the recipes'."""
+        return [step for stage in self.stages for step in stage.layers]
+
+    @property
+    def layer_titles(self) -> list[str]:
+        """What made each layer above the base's, for people."""
+        titles = []
+        for planned in self.steps:
+            for packages in planned.groups.values():
+                names = ", ".join(package.name for package in packages)
+                what = f"{len(packages)} packages" if packages[3:] else names
+                what = "removals" if planned.section and not packages else what
+                titles.append(f"{planned.step.where} {planned.step.kind} {what}".strip())
+        return [*titles, "the recipes"]
+
+    def mtime_before(self, stage: Stage | None) -> int:
+        """The time of files when `stage` begins, or after the last."""
+        earlier = self.stages[: self.stages.index(stage) if stage else None]
+        return FIRST_MTIME + sum(p.step.runs_commands for each in earlier for p in each.steps)
 
     def before(self, step: Step) -> "Plan":
         """The plan up to, but not including, `step`."""

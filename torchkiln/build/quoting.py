@@ -14,16 +14,13 @@ _ARCHIVES = (
     r"|(deb|security)\.debian\.org/debian)"
 )
 _MAX_COMMENT = 300
+BASH = ["/bin/bash", "-o", "pipefail", "-c"]
+STEP_SHELL = ["python3", "-ISB", "/dev/kiln-tools/layer.py", *BASH]
 
 
 def comment(text: object) -> str:
     printable = "".join(c if c.isprintable() else " " for c in without_credentials(str(text)))
     return printable[:_MAX_COMMENT]
-
-
-def escaped(text: str) -> str:
-    """For an unquoted word, in which Docker would expand variables and strip quotes."""
-    return re.sub(r"""([\\$"'])""", r"\\\1", text)
 
 
 def passed_texts(texts: Iterable[str]) -> dict[str, str]:
@@ -60,7 +57,7 @@ def script(command: str, variables: Mapping[str, str], secrets: Sequence[str]) -
     lines = "\n".join(["set -e", *prelude, command]).split("\n")
     # Docker drops a continued line that starts with #, even within a string.
     spelled = (re.sub(r"^( *)#", r"\1\\u0023", _json_string(line)[1:-1]) for line in lines)
-    return '["/bin/bash", "-o", "pipefail", "-c", "\\\n' + "\\n\\\n".join(spelled) + '"]'
+    return json_array(STEP_SHELL)[:-1] + ', "\\\n' + "\\n\\\n".join(spelled) + '"]'
 
 
 def archive_substitution(mirror: str) -> str:

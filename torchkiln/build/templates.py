@@ -9,7 +9,7 @@ from torchkiln import bundled
 from torchkiln.build import quoting
 
 CA_SECRET = "ca-bundle"
-_CA_PATH = f"/run/secrets/{CA_SECRET}"
+_CA_PATH = f"/dev/kiln-{CA_SECRET}"
 _CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO")
 
 
@@ -26,6 +26,8 @@ def _environment() -> jinja2.Environment:
         keep_trailing_newline=True,
     )
     environment.globals |= {
+        "bash": quoting.BASH,
+        "step_shell": quoting.STEP_SHELL,
         "ca_secret": CA_SECRET,
         "ca_path": _CA_PATH,
         "ca_variables": dict.fromkeys(_CA_VARIABLES, _CA_PATH),
@@ -33,7 +35,6 @@ def _environment() -> jinja2.Environment:
     environment.filters |= {
         "archive_substitution": quoting.archive_substitution,
         "comment": quoting.comment,
-        "escaped": quoting.escaped,
         "extension": quoting.extension,
         "json": quoting.json_array,
         "lines": str.splitlines,

@@ -27,18 +27,22 @@ _UV = {
     ),
 }
 _SCRIPTS = {
-    "pip": ["install.py", "install_bytecode.py"],
+    "shell": ["layer.py"],
+    "files": ["layer.py", "place.py"],
+    "pip": ["layer.py", "install.py", "install_bytecode.py"],
     "source": [
-        *("install.py", "install_bytecode.py"),
+        *("layer.py", "install.py", "install_bytecode.py"),
         *("build_source.py", "build_cuda.py", "build_native.py"),
     ],
-    "recipes": ["install_recipes.py"],
+    "recipes": ["layer.py", "install_recipes.py", "install_bytecode.py"],
 }
+KITS = tuple(_SCRIPTS)
+_WITH_UV = ("pip", "source")
 
 
 def tools_identity(kit: str) -> list[str | None]:
     scripts = [hash_file(bundled.INSIDE_SCRIPTS / name) for name in _SCRIPTS[kit]]
-    return [*scripts, *(origin.sha256 for origin in _UV.values() if kit != "recipes")]
+    return [*scripts, *(origin.sha256 for origin in _UV.values() if kit in _WITH_UV)]
 
 
 def uv_key(platform: str) -> str:
@@ -48,7 +52,7 @@ def uv_key(platform: str) -> str:
 def write_tools(kit: str, context: Path, platform: str, fetcher: Fetcher) -> None:
     folder = context / "tools" / kit
     copy_files({name: bundled.INSIDE_SCRIPTS / name for name in _SCRIPTS[kit]}, folder)
-    if kit != "recipes":
+    if kit in _WITH_UV:
         link_or_copy(program_of_wheel("uv", "uv", _UV[platform], fetcher), folder / "uv")
     if kit == "source":
         hooks = Path(pyproject_hooks.__file__).parent
@@ -60,10 +64,16 @@ def write_install_plan(
     install: Mapping[str, str],
     relies_on: Mapping[str, str] | None = None,
     remove: Iterable[str] = (),
+    replace: Iterable[str] = (),
 ) -> None:
     """What `inside/install.py` reads."""
     folder.mkdir(parents=True, exist_ok=True)
-    plan = {"relies_on": relies_on or {}, "remove": sorted(remove), "install": install}
+    plan = {
+        "relies_on": relies_on or {},
+        "remove": sorted(remove),
+        "replace": sorted(replace),
+        "install": install,
+    }
     (folder / "plan.json").write_text(json.dumps(plan, indent=2))
 
 

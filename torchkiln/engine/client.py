@@ -61,9 +61,18 @@ class Engine:
 
     @cached_property
     def platform(self) -> str:
+        return f"{self._version['Os']}/{self._version['Arch']}"
+
+    @cached_property
+    def podman_version(self) -> tuple[int, ...] | None:
+        """None for Docker."""
+        parts = (each for each in self._version.get("Components") or () if "Podman" in each["Name"])
+        return next((tuple(map(int, re.findall(r"\d+", each["Version"]))) for each in parts), None)
+
+    @cached_property
+    def _version(self) -> dict[str, Any]:
         with _explained("ask for the engine's version"):
-            version = self._api.version()
-        return f"{version['Os']}/{version['Arch']}"
+            return dict(self._api.version())
 
     @cached_property
     def has_bridge(self) -> bool:
@@ -75,11 +84,24 @@ class Engine:
         return ImageConfig.from_inspect(data) if data else None
 
     def size(self, image: str) -> int:
-        return int(self._inspect(image).get("Size", 0))
+        """Unpacked. The containerd store's own figure also counts the compressed layers."""
+        return sum(size for _, size in self.history(image))
 
     def was_pulled(self, image: Reference) -> bool:
-        digests = self._inspect(str(image)).get("RepoDigests") or []
-        return any(Reference.parse(digest).name == image.name for digest in digests)
+        """Unless `knows_origins`, this is also true of an image that was built here."""
+        return bool(self.digests(image))
+
+    def digests(self, image: Reference) -> list[str]:
+        """Those that it has in its own repository."""
+        named = map(Reference.parse, self._inspect(str(image)).get("RepoDigests") or [])
+        return [each.digest for each in named if each.name == image.name and each.digest]
+
+    @cached_property
+    def knows_origins(self) -> bool:
+        """The containerd store and Podman give a digest to images that no registry has seen."""
+        with _explained("ask for the engine's image store"):
+            status = str(self._api.info().get("DriverStatus"))
+        return not (self.podman_version or "io.containerd.snapshotter" in status)
 
     def tag(self, image: str, target: str) -> None:
         repository, _, tag = target.rpartition(":")
@@ -105,7 +127,7 @@ class Engine:
     def history(self, image: str) -> History:
         with _explained(f"read the history of {image}"), suppress(NotFound):
             steps = reversed(self._api.history(image))  # type: ignore[no-untyped-call]
-            return [((step["Created"], step["CreatedBy"]), step["Size"]) for step in steps]
+            return [((step["Created"], step.get("CreatedBy", "")), step["Size"]) for step in steps]
         return []
 
     def remove_image(self, image: str) -> bool:
@@ -186,6 +208,10 @@ def _explained(action: str) -> Iterator[None]:
         yield
     except APIError as error:
         raise _refusal(action, str(error.explanation)) from None
+    except KeyError as error:  # the SDK expects a `message`, which Podman's push errors lack
+        if (response := getattr(error.__context__, "response", None)) is None:
+            raise
+        raise _refusal(action, response.json().get("error", response.text)) from None
     except (DockerException, HTTPError, OSError) as error:
         cause = f"The Docker engine did not respond when asked to {action}."
         raise Unavailable(cause, _START_ONE, detail=str(error)) from None

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-History = Sequence[tuple[object, int]]
-"""What made each of an image's layers, and its size. The oldest comes first."""
+History = Sequence[tuple[tuple[int, str], int]]
+"""When and by what command each of an image's layers was made, and its size. Oldest first."""
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,8 @@ class BasePin(Record):
     index_digest: Digest | None = None
     platform: str
     download_bytes: int | None = None
+    from_digests: dict[str, Digest] | None = None
+    """For a Dockerfile: what each image in its FROM lines was in its registry."""
 
 
 class LockedBase(BasePin):
@@ -88,6 +90,20 @@ class Section(Record):
     asked: list[str] | None = None
     """The names of the requested packages. None if the lock does not record its choices."""
     held_back: list[HeldBack] | None = None
+    layers: list[list[str]] | None = None
+    """The names of `added`, by the layer that installs them. None is one layer for all."""
+
+    @property
+    def groups(self) -> list[list[LockedPackage]]:
+        """`added` by layer. Those that `layers` does not name, as after a merge, come last.
+
+        Removals get a layer of their own, since Docker records the time of each.
+        """
+        removes = self.removed or any(package.replaces for package in self.added)
+        rest = {package.name: package for package in self.added}
+        groups = [[rest.pop(name) for name in names if name in rest] for names in self.layers or ()]
+        first: list[list[LockedPackage]] = [[]] if removes else []
+        return [*first, *filter(None, [*groups, list(rest.values())])]
 
     @property
     def named(self) -> list[str]:
@@ -106,7 +122,8 @@ class Section(Record):
     @property
     def identity(self) -> str:
         # Without defaults, a field that a later release adds leaves stored locks current.
-        return hash_data(self.model_dump(exclude_defaults=True, exclude={"asked", "held_back"}))
+        notes = {"asked", "held_back", "layers"}
+        return hash_data(self.model_dump(exclude_defaults=True, exclude=notes))
 
 
 class Lock(Document):

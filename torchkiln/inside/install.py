@@ -10,12 +10,11 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tempfile
 from importlib import invalidate_caches, metadata
 from pathlib import Path
 
 from install_bytecode import compile_packages  # type: ignore[import-not-found]
-
-BYTECODE_CACHE = Path("/run/kiln-cache")
 
 
 def installed(name: str) -> metadata.Distribution | None:
@@ -27,12 +26,14 @@ def uv(*arguments: str | Path) -> None:
     """No setting of the base applies, so neither its indexes nor its constraints can interfere."""
     env = {name: value for name, value in os.environ.items() if not name.startswith("UV_")}
     command = [str(Path(__file__).with_name("uv")), "--offline", "--no-config", "--no-cache"]
-    if status := subprocess.call([*command, *arguments], env=env):
-        sys.exit(status)
+    with tempfile.TemporaryDirectory() as scratch:  # uv leaves a lock file there
+        if status := subprocess.call([*command, *arguments], env=env | {"TMPDIR": scratch}):
+            sys.exit(status)
 
 
 def install(names: list[str], wheels: Path, python: str | Path = sys.executable) -> None:
     options = ["--break-system-packages", "--reinstall", "--no-deps", "--no-index"]
+    options.append("--no-installer-metadata")  # it holds the wheel's time
     if names:
         uv("pip", "install", *options, "--python", python, "--find-links", wheels, *names)
 
@@ -97,7 +98,7 @@ def compile_bytecode(names: list[str]) -> None:
         sorted(path for path in recorded_files(found) if path.suffix == ".py" and path.is_file())
         for found in filter(None, map(installed, names))
     ]
-    compile_packages(packages, BYTECODE_CACHE)
+    compile_packages(packages)
 
 
 def main(folder: Path) -> None:
@@ -105,8 +106,10 @@ def main(folder: Path) -> None:
     require(plan["relies_on"])
     for name in plan["remove"]:
         uninstall(name)
-    for name in plan["install"]:
+    for name in [*plan["replace"], *plan["install"]]:
         remove_unrecorded_copy(name)
+    if replaced := plan["replace"]:
+        uv("pip", "uninstall", "--break-system-packages", "--python", sys.executable, *replaced)
     install(list(plan["install"]), folder)
     require(plan["install"])
     compile_bytecode(list(plan["install"]))

@@ -11,14 +11,16 @@ import uuid
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
-from importlib.util import MAGIC_NUMBER, cache_from_source
+from importlib.util import MAGIC_NUMBER, cache_from_source, source_hash
 from pathlib import Path
 
 _KEPT_SECONDS = 30 * 24 * 3600
-_BY_TIMESTAMP = 0  # the flags of a .pyc; see PEP 552
+_CHECKED_HASH = 3  # the flags of a .pyc; see PEP 552
+# Later versions share objects by their reference counts, which differ from run to run.
+_MARSHAL_VERSION = 2
 
 
-def compile_packages(packages: list[list[Path]], cache: Path) -> None:
+def compile_packages(packages: list[list[Path]], cache: Path = Path("/dev/kiln-cache")) -> None:
     """`packages` holds the source files of each."""
     missing = {}
     for sources in packages:
@@ -37,7 +39,8 @@ def compile_packages(packages: list[list[Path]], cache: Path) -> None:
 
 def _key(sources: list[Path]) -> str:
     """Hash each file's path, which bytecode holds, and content, since RECORD may be stale."""
-    digest = hashlib.sha256(repr([sys.version, MAGIC_NUMBER, sys.flags.optimize]).encode())
+    compiler = [sys.version, MAGIC_NUMBER, sys.flags.optimize, _MARSHAL_VERSION]
+    digest = hashlib.sha256(repr(compiler).encode())
     for path in sources:
         content = path.read_bytes()
         digest.update(repr([str(path), len(content)]).encode())
@@ -49,17 +52,18 @@ def _compile(path: Path) -> bytes | None:
     """Packages ship templates and Python 2 as .py files. pip skips those too."""
     with warnings.catch_warnings(), suppress(SyntaxError, ValueError, RecursionError, MemoryError):
         warnings.simplefilter("ignore")
-        return marshal.dumps(compile(path.read_bytes(), str(path), "exec", dont_inherit=True))
+        code = compile(path.read_bytes(), str(path), "exec", dont_inherit=True)
+        return marshal.dumps(code, _MARSHAL_VERSION)
     return None
 
 
 def _write(sources: list[Path], codes: list[bytes | None]) -> None:
     for path, code in zip(sources, codes, strict=True):
         if code:
-            status, target = path.stat(), Path(cache_from_source(str(path)))
-            stamp = [int(status.st_mtime) & 0xFFFFFFFF, status.st_size & 0xFFFFFFFF]
+            target = Path(cache_from_source(str(path)))
+            header = struct.pack("<I", _CHECKED_HASH) + source_hash(path.read_bytes())
             target.parent.mkdir(parents=True, exist_ok=True)
-            target.write_bytes(MAGIC_NUMBER + struct.pack("<3I", _BY_TIMESTAMP, *stamp) + code)
+            target.write_bytes(MAGIC_NUMBER + header + code)
 
 
 def _load(entry: Path) -> list[bytes | None] | None:

@@ -1,18 +1,19 @@
 """Installs the recipes as `kiln_recipes`, and the `recipes` command. Argument: their folder."""
 
-import compileall
 import shlex
 import shutil
 import sys
 import sysconfig
 from pathlib import Path
 
+from install_bytecode import compile_packages  # type: ignore[import-not-found]
+
 
 def main(source: Path) -> None:
     package = Path(sysconfig.get_path("purelib")) / "kiln_recipes"
     shutil.rmtree(package, ignore_errors=True)  # the base may be one of our own images
-    shutil.copytree(source, package)
-    compileall.compile_dir(package, quiet=2)
+    shutil.copytree(source, package, copy_function=shutil.copyfile)  # without the host's times
+    compile_packages([sorted(package.rglob("*.py"))])
     command = Path("/usr/local/bin/recipes")
     command.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -m kiln_recipes "$@"\n')
     for path in [command, package, *package.rglob("*")]:

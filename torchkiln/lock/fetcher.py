@@ -109,4 +109,4 @@ def path_digest(wanted: Wanted, with_leftovers: bool = False) -> str | None:
     if wanted.path.is_file():
         return hash_file(wanted.path)
     tree = Tree if with_leftovers else project_tree
-    return tree(wanted.path, wanted.where.root).digest(modes=False)
+    return tree(wanted.path, wanted.where.root).digest(folders=False)

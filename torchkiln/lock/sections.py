@@ -10,6 +10,7 @@ from torchkiln.formats.inventory import Inventory
 from torchkiln.formats.lock import Lock, LockedBase, LockedPackage, Section
 from torchkiln.lock.environment import Environment, name_of
 from torchkiln.lock.fetcher import Fetcher
+from torchkiln.lock.layers import LARGE_BYTES, group_wheels
 from torchkiln.lock.pip_section import PipSection, distribution_of
 from torchkiln.lock.protection import linked_against
 from torchkiln.lock.side_effects import warn_of_side_effects
@@ -29,6 +30,7 @@ class Renewal:
 
     pins: dict[str, LockedPackage]
     upgrades: frozenset[str] = frozenset()
+    layers: Sequence[list[str]] = ()
 
     @classmethod
     def of(cls, old: Lock | None, base: LockedBase, upgrades: Collection[str]) -> "Renewal":
@@ -40,7 +42,8 @@ class Renewal:
             for package in section.added
             if package.name not in upgrades
         }
-        return cls(pins, frozenset(upgrades))
+        layers = [group for each in (old.sections if old else []) for group in each.layers or ()]
+        return cls(pins, frozenset(upgrades), layers)
 
 
 def lock_sections(
@@ -52,8 +55,12 @@ def lock_sections(
     settings: Settings,
     run_job: Callable[[list[Section], SourceJob, Path], None],
     report: Callable[[str], None],
+    room: int,
 ) -> list[Section]:
-    """`inherited` are the ancestors' sections. `run_job` is also given all sections so far."""
+    """`inherited` are the ancestors' sections. `run_job` is also given all sections so far.
+
+    `room` is how many layers the image could add if each step made one.
+    """
     environment = Environment(
         Target(inventory.python, inventory.glibc, base.platform),
         inventory.distributions,
@@ -81,6 +88,10 @@ def lock_sections(
                 renewal.upgrades,
                 partial(run_job, list(sections)),
             ).lock()
+            sizes = _wheel_sizes(section, Fetcher(settings, step.request))
+            layers = group_wheels(sizes, section.named, renewal.layers, room)
+            section = section.model_copy(update={"layers": layers})
+        room -= len(section.groups[1:])
         later = _after(step, section, environment, settings)
         if is_own:
             section = section.model_copy(update={"orphans": _orphans(section, environment, later)})
@@ -91,6 +102,16 @@ def lock_sections(
         sections.append(section)
         environment = later
     return sections[len(inherited) :]
+
+
+def _wheel_sizes(section: Section, fetcher: Fetcher) -> dict[str, int]:
+    """A wheel that is yet to be built counts as large: its bytes may differ in each build."""
+    return {
+        each.name: LARGE_BYTES
+        if each.build
+        else fetcher.fetch(each.name, each.origin).stat().st_size
+        for each in section.added
+    }
 
 
 def _after(step: LockedStep, section: Section, now: Environment, settings: Settings) -> Environment:

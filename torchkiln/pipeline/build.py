@@ -4,8 +4,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from torchkiln import terminal
-from torchkiln.build.base_images import provide_base
+from torchkiln.build.base_images import provide_base, rebuild_adopted
 from torchkiln.build.builder import Builder
+from torchkiln.build.depth import require_room
 from torchkiln.build.dockerfile import render
 from torchkiln.build.edits import InputsChanged, watch
 from torchkiln.build.inputs import image_tag, input_files, inputs_hash
@@ -39,7 +40,15 @@ def render_all(run: Run) -> dict[Variant, Path]:
 
 def build_all(run: Run, force: bool) -> None:
     locker = _locker(run)
-    run.each(run.certifiable(), lambda each: _build(locker, run, each, force), parallel=True)
+    rebuilt: set[str] = set()
+
+    def build(variant: Variant) -> None:
+        if force:
+            base = ensure_locks(locker, variant)[0].base
+            rebuild_adopted(run.services.site, variant, base, rebuilt)
+        _build(locker, run, variant, force)
+
+    run.each(run.certifiable(), build, parallel=True)
 
 
 def _locker(run: Run) -> Locker:
@@ -84,7 +93,7 @@ def _build_anew(
     site, variant = services.site, plan.variant
     assert plan.base, "only a locked plan is built"
     fetch_base(services, variant, plan.base)
-    provide_base(site, variant, plan.base)
+    require_room(plan, provide_base(site, variant, plan.base).config)
     sources = [] if force else cache_sources(services, variant)
     with terminal.progress(f"Building {variant}") as report:
         builder = Builder(site, report, not force, sources, require_unchanged)

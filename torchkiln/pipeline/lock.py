@@ -8,8 +8,10 @@ from typing import Literal
 from packaging.utils import canonicalize_name
 
 from torchkiln import terminal
-from torchkiln.build.base_images import pin_base, provide_base
+from torchkiln.build.base_images import provide_base
+from torchkiln.build.base_pins import pin_base
 from torchkiln.build.builder import Builder
+from torchkiln.build.depth import require_room
 from torchkiln.build.plan import Plan
 from torchkiln.certify.gpu_stack import read_stack
 from torchkiln.errors import BadInput, Failed
@@ -128,7 +130,9 @@ def _renew(
     elif old and not upgrade.everything and base_is_current(services, variant, old.base):
         pin = old.base
     else:
-        pin = pin_base(site, variant, platform)
+        pin = pin_base(
+            site, variant, platform, old.base if old and not upgrade.everything else None
+        )
     locker.fetch_base(services, variant, pin)
     image = provide_base(site, variant, pin)
     inherited = [section for lock in ancestors for section in lock.sections]
@@ -148,8 +152,9 @@ def _renew(
             Builder(site, report).read_metadata(Plan.of(variant, base, so_far), job, output)
 
         renewal = Renewal.of(None if upgrade.everything else old, base, upgrade.packages)
+        room = require_room(Plan.of(variant, base, []), image.config)
         sections = lock_sections(
-            variant, base, inventory, inherited, renewal, services.settings, run_job, report
+            variant, base, inventory, inherited, renewal, services.settings, run_job, report, room
         )
     before = packages_after(base.packages, inherited)
     changed = sorted({*before, *base.packages})

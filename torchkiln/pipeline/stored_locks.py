@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from torchkiln.build.base_images import base_image, defined_pin
+from torchkiln.build.base_images import base_image
+from torchkiln.build.base_pins import defined_pin
 from torchkiln.build.ledger import Ledger
 from torchkiln.build.needs import store_entries
 from torchkiln.build.plan import Plan
@@ -60,7 +61,7 @@ def base_is_current(services: Services, variant: Variant, pin: BasePin) -> bool:
     platform = services.platform_of(variant)
     if (pin.reference, pin.platform) != (variant.base, platform):
         return False
-    if defined := defined_pin(variant, platform):
+    if defined := defined_pin(variant, platform, pin.from_digests):
         return defined.digest == pin.digest
     if pin.kind == "local" and isinstance(services.engine_if_any, Engine):
         present = services.engine_if_any.config(pin.reference)

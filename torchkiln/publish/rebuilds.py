@@ -17,8 +17,8 @@ _PROVENANCE = {f"org.opencontainers.image.{name}" for name in ("created", "revis
 def contents_of(config: ImageConfig, certificate: Certificate | None) -> list[str]:
     """Hashes of what it is made of. The first is what a withdrawal records.
 
-    Layers are not reproducible, so the inputs and the installed packages stand for them. Without
-    those, only the same layers can be recognised.
+    A `run` step's layer may differ in each build, so the inputs and the installed packages stand
+    for the layers. Without those, only the same layers can be recognised.
     """
     labels = {name: text for name, text in config.labels.items() if name not in _PROVENANCE}
     contents = [hash_data([config.platform, config.layers, config.runtime | {"Labels": labels}])]

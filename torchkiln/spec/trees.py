@@ -35,12 +35,12 @@ class Tree:
             if path.is_dir() and not path.is_symlink():
                 pending += sorted(filter(self._is_input, path.iterdir()), reverse=True)
 
-    def digest(self, *, modes: bool) -> str:
-        """Without `modes` it is the same in every checkout, whatever the umask."""
-        entries = [path for path in self.entries() if modes or not path.is_dir()]
-        return hash_data([self.describe(path, modes=modes) for path in entries])
+    def digest(self, *, folders: bool) -> str:
+        """It is the same whatever the umask. With `folders`, an empty one counts too."""
+        entries = [path for path in self.entries() if folders or not path.is_dir()]
+        return hash_data(list(map(self.describe, entries)))
 
-    def describe(self, path: Path, *, modes: bool) -> list[object]:
+    def describe(self, path: Path) -> list[object]:
         mode = path.lstat().st_mode
         if stat.S_ISLNK(mode):
             content = f"link to {path.readlink()}"
@@ -50,8 +50,7 @@ class Tree:
             content = hash_file(path)
         else:
             raise BadInput(f"{path} is neither a file, a folder nor a link.", "Remove it.")
-        permissions = stat.S_IMODE(mode) if modes else mode & stat.S_IXUSR
-        return [os.path.relpath(path, self.top), permissions, content]
+        return [os.path.relpath(path, self.top), mode & stat.S_IXUSR, content]
 
     def copy_to(self, destination: Path) -> None:
         # Copies get a new mtime, since BuildKit does not reread a file of equal size and mtime.

@@ -11,7 +11,7 @@ from torchkiln.parsing.values import (
     PathInImage,
     Text,
 )
-from torchkiln.spec.steps.step import Fetch, Step, set_mode, source_in
+from torchkiln.spec.steps.step import Fetch, Step, write_placement
 from torchkiln.spec.trees import Tree
 
 
@@ -30,17 +30,13 @@ class CopyStep(Step):
         self.where.at("copy", "from").find(self.copy_.from_)
 
     def write_files(self, folder: Path, fetch: Fetch) -> None:
-        self._tree.copy_to(folder / (self._file_name or ""))
-        set_mode(folder, self.copy_.mode)
+        self._tree.copy_to(write_placement(folder, self._file_name, self.copy_.to, self.copy_.mode))
 
     def inputs(self) -> object:
-        return [self._file_name, self.copy_.mode, self._tree.digest(modes=True)]
+        return [self._file_name, self.copy_.to, self.copy_.mode, self._tree.digest(folders=True)]
 
     def sources(self) -> list[Path]:
         return [self._tree.top]
-
-    def source(self, folder: str) -> str:
-        return source_in(folder, self._file_name)
 
     @property
     def _tree(self) -> Tree:

@@ -16,7 +16,7 @@ from torchkiln.parsing.values import (
     WebAddress,
     matching,
 )
-from torchkiln.spec.steps.step import Fetch, Step, set_mode, source_in
+from torchkiln.spec.steps.step import Fetch, Step, write_placement
 from torchkiln.spec.trees import Tree
 
 
@@ -43,20 +43,17 @@ class DownloadStep(Step):
 
     def write_files(self, folder: Path, fetch: Fetch) -> None:
         file = fetch(self.download.url, self.download.sha256, self.where.at("download", "sha256"))
+        place = write_placement(folder, self._file_name, self.download.to, self._mode)
         if self._file_name:
-            Tree(file, self.where.root).copy_to(folder / self._file_name)
+            Tree(file, self.where.root).copy_to(place)
         else:
-            unpack(file, folder, self.where)
-        set_mode(folder, self._mode)
+            unpack(file, place, self.where)
 
     def inputs(self) -> object:
-        return [self._file_name, self._mode, self.download.sha256]
+        return [self._file_name, self.download.to, self._mode, self.download.sha256]
 
     def downloads(self) -> list[str]:
         return [self.download.sha256]
-
-    def source(self, folder: str) -> str:
-        return source_in(folder, self._file_name)
 
     @property
     def _file_name(self) -> str | None:

@@ -30,6 +30,7 @@ def _script(value: Any) -> Any:
 
 class RunStep(Step):
     kind: ClassVar[str] = "run"
+    runs_commands: ClassVar[bool] = True
     run: Annotated[
         Text,
         BeforeValidator(_script),

@@ -1,6 +1,6 @@
 """What every kind of step has. A kind overrides only the methods that concern it."""
 
-import re
+import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import ClassVar
@@ -19,7 +19,9 @@ class Step(Strict):
     kind: ClassVar[str]
     """Its key in a spec, and the name of its template in templates/dockerfile/steps/."""
     makes_layer: ClassVar[bool] = True
-    """Whether its template writes one RUN or COPY. A failed build is traced by counting those."""
+    """Whether its template writes a RUN. A failed build is traced by counting those."""
+    runs_commands: ClassVar[bool] = False
+    """Whether it runs the user's own commands, which may compare the times of files."""
     _where: Location = PrivateAttr()
 
     only: Words | None = None
@@ -89,14 +91,8 @@ class LockedStep(Step):
         return []
 
 
-def source_in(folder: str, file: str | None) -> str:
-    """What COPY reads. An odd name is matched by *, since Docker would interpret it."""
-    name = file or ""
-    return f"{folder}/{name if re.fullmatch(r'[A-Za-z0-9_.+-]*', name) else '*'}"
-
-
-def set_mode(folder: Path, mode: str | None) -> None:
-    """Applies `mode` to files only: `COPY --chmod=644` would make the folders unusable."""
-    if mode:
-        for path in (each for each in folder.rglob("*") if not each.is_symlink()):
-            path.chmod(0o755 if path.is_dir() else int(mode, 8))
+def write_placement(folder: Path, file: str | None, to: str, mode: str | None) -> Path:
+    """Write what `inside/place.py` reads. Return where the file, or else the folder, must go."""
+    folder.mkdir(parents=True)
+    (folder / "plan.json").write_text(json.dumps({"file": file, "to": to, "mode": mode}))
+    return folder / "files" / (file or "")
