@@ -19,7 +19,7 @@ from torchkiln.build.ledger import Ledger
 from torchkiln.build.plan import Plan
 from torchkiln.build.site import Site, StepLabel, read_secrets
 from torchkiln.build.tools import copy_files
-from torchkiln.engine.buildkit import Instruction
+from torchkiln.engine.build_request import Instruction
 from torchkiln.errors import Failed
 from torchkiln.files import remove, write_atomically
 from torchkiln.formats.lock import LockedPackage

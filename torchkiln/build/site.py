@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torchkiln import engine
 from torchkiln.build.templates import CA_SECRET
 from torchkiln.causes import explain as explain_error
 from torchkiln.credentials import conceal
-from torchkiln.engine import BuildRequest, Engine
-from torchkiln.engine.buildkit import Instruction
+from torchkiln.engine import Engine, buildkit, podman
+from torchkiln.engine.build_request import BuildRequest, Instruction
 from torchkiln.errors import BadInput, Failed, tail
 from torchkiln.spec.settings import Settings
 
@@ -52,7 +51,9 @@ class Site:
             if label := explain(instruction):
                 report(f"{label.where}: {label.title}" if label.where else label.title)
 
-        if not (failure := engine.build(self.engine, build_request, announce)):
+        build_request.log.parent.mkdir(parents=True, exist_ok=True)
+        build = podman.build if self.engine.podman_version else buildkit.build
+        if not (failure := build(self.engine, build_request, announce)):
             return
         label = (failure.instruction and explain(failure.instruction)) or StepLabel("The build")
         limit = f"ran past the limit of {build_request.seconds} s (the setting build_seconds)"

@@ -1,12 +1,13 @@
 """Builds a Dockerfile with BuildKit, and reads its log."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from torchkiln import processes
 from torchkiln.credentials import redact
+from torchkiln.engine.build_request import BuildFailure, BuildRequest, Instruction
 from torchkiln.engine.client import Engine
 from torchkiln.engine.programs import buildkit_client
 
@@ -15,44 +16,6 @@ _INSTRUCTION = re.compile(
     r"(?P<index>\d+)/(?P<total>\d+)\] (?P<text>.*)"
 )
 _ERROR = re.compile(r"^#(\d+) ERROR", re.MULTILINE)
-
-
-@dataclass(frozen=True)
-class BuildRequest:
-    dockerfile: Path
-    context: Path
-    platform: str
-    log: Path
-    seconds: int
-    tag: str | None = None
-    export_to: Path | None = None
-    """Write the last stage's files here, instead of making an image."""
-    target: str | None = None
-    network: str | None = None
-    use_cache: bool = True
-    cache_from: Sequence[str] = ()
-    """Images in a registry, whose layers stand in for the steps that made them."""
-    arguments: Mapping[str, str] = field(default_factory=dict)
-    labels: Mapping[str, str] = field(default_factory=dict)
-    secrets: Mapping[str, str] = field(default_factory=dict)
-    secret_files: Mapping[str, Path] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Instruction:
-    """A RUN, COPY, ADD or WORKDIR, as the log announces it."""
-
-    stage: str
-    from_end: int
-    """Position from the end of its stage (0 is last), since only some stages number FROM."""
-    text: str
-
-
-@dataclass(frozen=True)
-class BuildFailure:
-    instruction: Instruction | None
-    output: str
-    timed_out: bool
 
 
 def build(
@@ -87,11 +50,10 @@ def _build_once(
     env = {
         **engine.env,
         "DOCKER_BUILDKIT": "1",
-        "BUILDX_BUILDER": None,  # another builder would not see the engine's images
+        "BUILDX_BUILDER": "default",  # another builder would not see the engine's images
         "BUILDX_NO_DEFAULT_ATTESTATIONS": "1",
-        **{f"KILN_SECRET_{name}": value for name, value in build_request.secrets.items()},
+        **build_request.secret_variables,
     }
-    build_request.log.parent.mkdir(parents=True, exist_ok=True)
     outcome = processes.run(
         _command(engine, build_request),
         seconds=build_request.seconds,
@@ -115,11 +77,8 @@ def _build_once(
 
 def _command(engine: Engine, build_request: BuildRequest) -> list[str]:
     options = [
-        ("file", build_request.dockerfile),
-        ("platform", build_request.platform),
+        *build_request.options,
         ("progress", "plain"),
-        ("tag", build_request.tag),
-        ("target", build_request.target),
         (
             "output",
             build_request.export_to and f"type=local,{_field('dest', build_request.export_to)}",
@@ -128,9 +87,6 @@ def _command(engine: Engine, build_request: BuildRequest) -> list[str]:
         # The image records which step made each layer, so it can serve as a cache once published.
         ("build-arg", build_request.tag and "BUILDKIT_INLINE_CACHE=1"),
         *(("cache-from", image) for image in build_request.cache_from if build_request.use_cache),
-        *(("build-arg", f"{name}={value}") for name, value in build_request.arguments.items()),
-        *(("label", f"{name}={value}") for name, value in build_request.labels.items()),
-        *(("secret", f"id={name},env=KILN_SECRET_{name}") for name in build_request.secrets),
         *(
             ("secret", f"id={n},{_field('src', path)}")
             for n, path in build_request.secret_files.items()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import tarfile
 import threading
@@ -12,10 +13,11 @@ from typing import Any
 
 from torchkiln import processes
 from torchkiln.engine.client import Engine
-from torchkiln.engine.containers import running_container
+from torchkiln.engine.containers import run_container, running_container
 from torchkiln.errors import Failed, tail
 
 _SECONDS = 3600
+_SANDBOX = ["--network=none", "--read-only", "--user=0"]
 
 
 def history(engine: Engine, image: str) -> list[str]:
@@ -25,19 +27,36 @@ def history(engine: Engine, image: str) -> list[str]:
 
 
 def layers(
-    engine: Engine, image: str, wanted: Collection[int]
+    engine: Engine, image: str, wanted: Collection[int], bytecode: bool = False
 ) -> Iterator[tuple[int, tarfile.TarFile]]:
-    """Each wanted layer, by its number, as an archive that can be read once from start to end."""
+    """Each wanted layer, by its number, as an archive that can be read once from start to end.
+
+    Without `bytecode`, .pyc files may be left out.
+    """
     if not wanted:
         return
-    [facts] = _ask(engine, "image", "inspect", "--format={{json .}}", image)
-    stored = (facts.get("GraphDriver") or {}).get("Data") or {}
-    folders = f"{stored.get('UpperDir', '')}:{stored.get('LowerDir', '')}".strip(":").split(":")
     # `docker save` copies the whole image, which takes minutes for one of 40 GB.
-    if len(folders) == len(facts["RootFS"]["Layers"]) and all(f.endswith("/diff") for f in folders):
-        yield from _mounted(engine, image, {number: folders[-1 - number] for number in wanted})
+    if folders := layer_folders(engine, image):
+        skipped = [] if bytecode else ["--exclude=*.pyc"]
+        yield from _mounted(engine, image, {number: folders[number] for number in wanted}, skipped)
     else:
         yield from saved_layers(engine, image, wanted)
+
+
+def layer_folders(engine: Engine, image: str) -> list[str]:
+    """Where an engine that uses overlayfs has unpacked each layer, the oldest first."""
+    [facts] = _ask(engine, "image", "inspect", "--format={{json .}}", image)
+    stored = (facts.get("GraphDriver") or {}).get("Data") or {}
+    count, suffix = len(facts["RootFS"]["Layers"]), "/diff"
+    folders = f"{stored.get('UpperDir', '')}:{stored.get('LowerDir', '')}".strip(":").split(":")
+    if not stored:
+        # The containerd store names them only in a container's mount, below a layer of its own.
+        read = [*_SANDBOX, "--entrypoint=cat", image, "/proc/self/mounts"]
+        mounts = run_container(engine, read, seconds=120).output
+        root = re.search(r"^\S+ / overlay .*lowerdir=([^,\s]+)", mounts, re.MULTILINE)
+        folders, suffix = root[1].split(":")[1:] if root else [], "/fs"
+    fit = all(folder.startswith("/") and folder.endswith(suffix) for folder in folders)
+    return folders[::-1] if fit and len(folders) == count else []
 
 
 def saved_layers(
@@ -63,13 +82,13 @@ def saved_layers(
 
 
 def _mounted(
-    engine: Engine, image: str, folders: dict[int, str]
+    engine: Engine, image: str, folders: dict[int, str], options: list[str]
 ) -> Iterator[tuple[int, tarfile.TarFile]]:
     mounts = [f"--volume={folder}:/layers/{number}:ro" for number, folder in folders.items()]
-    sandbox = ["--init", "--network=none", "--read-only", "--user=0", "--entrypoint=sleep"]
+    sandbox = [*_SANDBOX, "--init", "--entrypoint=sleep"]
     with running_container(engine, [*sandbox, *mounts, image, str(_SECONDS)]) as container:
         for number in folders:
-            pack = ["tar", "-cf", "-", "--exclude=*.pyc", "-C", f"/layers/{number}", "."]
+            pack = ["tar", "-cf", "-", *options, "--sort=name", "-C", f"/layers/{number}", "."]
             with _archive(engine, "exec", container, *pack) as layer:
                 yield number, layer
 

@@ -11,7 +11,7 @@ from torchkiln.hashing import hash_data
 from torchkiln.machine.daemon import Daemon
 from torchkiln.paths import Home
 
-_LEAVE_THE_NETWORK_ALONE = [
+LEAVE_THE_NETWORK_ALONE = [
     "--iptables=false",
     "--ip6tables=false",
     "--ip-forward=false",
@@ -46,7 +46,7 @@ class PrivateEngine:
                 f"--pidfile={self._runtime}/docker.pid",
                 f"--host={self.address}",
                 f"--containerd-namespace={self._name}",
-                *_LEAVE_THE_NETWORK_ALONE,
+                *LEAVE_THE_NETWORK_ALONE,
             ]
             self.daemon.start(command, self._responds)
 

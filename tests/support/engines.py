@@ -1,0 +1,171 @@
+"""Today's engines beside the machine's own. Each yields the variables that select it.
+
+Neither may touch the machine's firewall, routes or kernel settings, or reach a public registry.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import tempfile
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from docker.errors import DockerException
+from filelock import FileLock
+
+from tests.support.packages import write_files
+from tests.support.programs import CACHE, conda
+from torchkiln.engine import Engine
+from torchkiln.machine.daemon import Daemon
+from torchkiln.machine.private_engine import LEAVE_THE_NETWORK_ALONE
+
+DEBIAN_13 = ["docker.io", "docker-cli", "docker-buildx", "containerd"]
+
+
+def unpacked_docker():
+    """Debian 13's packages, fetched with an apt state of their own and not installed."""
+    root = CACHE / "docker-of-debian-13"
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with FileLock(CACHE / "docker.lock"), tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+        if not root.exists():
+            apt = Path(scratch)
+            (apt / "lists/partial").mkdir(parents=True)
+            (apt / "sources.list").write_text("deb http://deb.debian.org/debian trixie main\n")
+            folders = {"Etc::SourceList": "sources.list", "Etc::SourceParts": "none"}
+            folders |= {"State::Lists": "lists", "Cache": "cache"}
+            options = [f"-oDir::{name}={apt / place}" for name, place in folders.items()]
+            for words in (["update"], ["download", *DEBIAN_13]):
+                subprocess.run(
+                    ["apt-get", "-qq", *options, *words], cwd=apt, check=True, timeout=600
+                )
+            for package in apt.glob("*.deb"):
+                subprocess.run(["dpkg-deb", "-x", package, apt / "root"], check=True, timeout=120)
+            (apt / "root").rename(root)
+    return root
+
+
+def responds(address):
+    with suppress(DockerException):
+        return bool(Engine(address))
+    return False
+
+
+@contextmanager
+def short_folder():
+    """A socket's path may have about 100 bytes."""
+    folder = Path(tempfile.mkdtemp(prefix="kiln-", dir="/var/tmp"))
+    try:
+        yield folder
+    finally:
+        mounts = [line.split()[1] for line in Path("/proc/self/mounts").read_text().splitlines()]
+        for mount in sorted((m for m in mounts if m.startswith(f"{folder}/")), reverse=True):
+            subprocess.run(["umount", mount], check=False, timeout=60)
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def serving(folder, name, env, command, ready):
+    (folder / name).mkdir(exist_ok=True)
+    daemon = Daemon(name, folder / name)
+    daemon.start(["env", *(f"{key}={value}" for key, value in env.items()), *command], ready)
+    try:
+        yield
+    finally:
+        daemon.stop()
+
+
+@contextmanager
+def docker_with_containerd_store(registry):
+    assert not Path("/sys/class/net/docker0").exists(), "An engine without a bridge deletes it."
+    root = unpacked_docker()
+    with short_folder() as folder:
+        socket, address = folder / "containerd/sock", f"unix://{folder}/docker/sock"
+        plugins = [str(file.parent) for file in root.rglob("cli-plugins/docker-buildx")]
+        # With this alias, `docker build` goes to the user's chosen builder by default.
+        config = {"cliPluginsExtraDirs": plugins, "aliases": {"builder": "buildx"}}
+        (folder / "config.json").write_text(json.dumps(config))
+        (folder / "daemon.json").write_text('{"features": {"containerd-snapshotter": true}}')
+        (folder / "containerd.toml").write_text(
+            'version = 2\ndisabled_plugins = ["io.containerd.grpc.v1.cri"]\n'
+            f'[plugins."io.containerd.internal.v1.opt"]\npath = "{folder}/opt"\n'
+        )
+        env = {
+            "PATH": f"{root}/usr/bin:{root}/usr/sbin:{os.environ['PATH']}",
+            "DOCKER_HOST": address,
+            "DOCKER_CONFIG": str(folder),
+        }
+        containerd = [
+            *("containerd", f"--config={folder}/containerd.toml", f"--address={socket}"),
+            *(f"--root={folder}/containerd/root", f"--state={folder}/containerd/state"),
+        ]
+        dockerd = [
+            *("dockerd", f"--config-file={folder}/daemon.json", f"--containerd={socket}"),
+            *(f"--data-root={folder}/docker/data", f"--exec-root={folder}/docker/run"),
+            *(f"--pidfile={folder}/docker/pid", f"--host={address}", *LEAVE_THE_NETWORK_ALONE),
+        ]
+        with (
+            serving(folder, "containerd", env, containerd, socket.exists),
+            serving(folder, "docker", env, dockerd, lambda: responds(address)),
+        ):
+            yield env
+
+
+@contextmanager
+def podman(registry):
+    programs = conda("podman", ["podman=5.8"])
+    with short_folder() as folder:
+        address = f"unix://{folder}/podman/sock"
+        files = {
+            "CONTAINERS_CONF": f"""
+                [containers]
+                netns = "none"
+                default_sysctls = []
+                default_ulimits = ["nofile=4096:4096", "nproc=4096:4096"]
+                init_path = "{shutil.which("tini-static")}"
+                log_driver = "k8s-file"
+                [network]
+                firewall_driver = "none"
+                network_config_dir = "{folder}/networks"
+                [engine]
+                cgroup_manager = "cgroupfs"
+                events_logger = "file"
+                lock_type = "file"
+                runtime = "{shutil.which("runc")}"
+                conmon_path = ["{programs}/conmon"]
+                helper_binaries_dir = ["{programs}", "{programs.parent}/lib/podman"]
+                tmp_dir = "{folder}/tmp"
+            """,
+            "CONTAINERS_STORAGE_CONF": f"""
+                [storage]
+                driver = "overlay"
+                graphroot = "{folder}/storage"
+                runroot = "{folder}/run"
+            """,
+        }
+        registries = f"""
+            [[registry]]
+            location = "docker.io"
+            blocked = true
+            [[registry]]
+            location = "{registry}"
+            insecure = true
+        """
+        # Podman's service looks for these only in /etc and in the home folder.
+        policy = '{"default": [{"type": "insecureAcceptAnything"}]}'
+        write_files(
+            folder / ".config/containers", {"policy.json": policy, "registries.conf": registries}
+        )
+        script = f'#!/bin/sh\nHOME={folder} TMPDIR={folder} exec {programs}/podman "$@"\n'
+        write_files(folder, {"bin/podman": script})
+        (folder / "bin/podman").chmod(0o755)
+        env = {"PATH": f"{folder}/bin:{os.environ['PATH']}", "DOCKER_HOST": address}
+        for name, text in files.items():
+            (folder / name).write_text(text)
+            env[name] = str(folder / name)
+        service = ["podman", "system", "service", "--time=0", address]
+        with serving(folder, "podman", env, service, lambda: responds(address)):
+            yield env | {"TORCHKILN_BUILD_NETWORK": "host"}
+
+
+ENGINES = {"containerd-store": docker_with_containerd_store, "podman": podman}
