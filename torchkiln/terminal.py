@@ -148,3 +148,7 @@ class _LiveLines:
 
 
 _live_lines = _LiveLines()
+
+
+def megabytes(size: int) -> str:
+    return f"{size / 1e6:,.1f} MB"

@@ -81,6 +81,7 @@ def test_every_image_check_has_a_fault_here_or_in_another_file():
     elsewhere = {"packages-match-lock", "environment-is-as-declared"}
     elsewhere |= {"extensions-fit-the-gpus", "kernels-compile"}
     elsewhere.add("no-known-vulnerabilities")  # in workspace/test_vulnerability_gate.py
+    elsewhere.add("size-is-within-limit")  # in workspace/test_layers.py
     assert {f.check for f in FAULTS.values()} | elsewhere == {*IMAGE_CHECKS, *OPTIONAL_IMAGE_CHECKS}
 
 

@@ -49,6 +49,10 @@ class Certifier:
     def packages(self) -> Packages:
         return self._image_suite.packages
 
+    @property
+    def detailed_packages(self) -> Packages:
+        return self._image_suite.detailed_packages
+
     def bare_base(self) -> str:
         """The base with the recipes and none of the steps."""
         plan = self.built.plan

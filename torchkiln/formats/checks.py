@@ -28,8 +28,10 @@ IMAGE_CHECKS = (
 GPU_CODE_CHECK = "extensions-fit-the-gpus"
 """Its figures are the architectures of each added library, which `pick` reads."""
 VULNERABILITY_GATE = "no-known-vulnerabilities"
+SIZE_GATE = "size-is-within-limit"
 OPTIONAL_IMAGE_CHECKS = (
     VULNERABILITY_GATE,
+    SIZE_GATE,
     "listed-modules-import",
     "commands-start",
     "packages-provide-what-they-claim",
@@ -59,6 +61,7 @@ ALL_OR_NOTHING = (
     "fleet-driver-fits",
     "fleet-has-kernels",
     "fleet-fabric-is-supported",
+    SIZE_GATE,
     SPEED_GATE,
 )
 """These judge the image as a whole, so a waiver of one has nothing to name in `only`."""

@@ -81,6 +81,16 @@ class PackageDetails(Record):
     """The Python packages inside other packages or in other environments, by their folder."""
     from_apt: list[str] = []
     """The Python packages, and the folders of `vendored`, that apt installed."""
+    python_bytes: dict[str, int] = {}
+    """What each Python package's files hold, without bytecode, as its RECORD says."""
+    apt_bytes: dict[str, int] = {}
+
+
+class LayerSize(Record):
+    title: str
+    """The step that made it."""
+    bytes: int
+    """Unpacked."""
 
 
 class Packages(Document):
@@ -97,6 +107,14 @@ class Packages(Document):
     details: PackageDetails | None = None
     """None in the certificates of torchkiln's first release."""
     base_details: PackageDetails | None = None
+    layers: list[LayerSize] | None = None
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """In bytes, by package, the largest first. apt's names end in ` (apt)`."""
+        details = self.details or PackageDetails()
+        apt = {f"{name} (apt)": size for name, size in details.apt_bytes.items()}
+        return dict(sorted((details.python_bytes | apt).items(), key=lambda pair: -pair[1]))
 
 
 class Floor(Record):

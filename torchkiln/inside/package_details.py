@@ -17,6 +17,7 @@ from torchkiln.inside.installed import (
     files_under,
     location,
     package_folders,
+    record,
 )
 
 _APTS_FOLDER = "/usr/lib/python3/dist-packages"
@@ -36,6 +37,14 @@ def apt_sources() -> dict[str, dict[str, list[str]]]:
                 source, version, binary = row
                 sources.setdefault(source, {}).setdefault(version, []).append(binary)
     return sources
+
+
+def apt_bytes() -> dict[str, int]:
+    with suppress(FileNotFoundError):
+        query = ["dpkg-query", "--show", "--showformat=${Package} ${Installed-Size}\n"]
+        rows = map(str.split, subprocess.check_output(query).decode().splitlines())
+        return {row[0]: int(row[1]) * 1024 for row in rows if row[1:]}
+    return {}
 
 
 def operating_system() -> str:
@@ -78,8 +87,10 @@ def _read(file: str) -> str:
 
 def main(arguments: list[str]) -> object:
     folders: dict[str, str] = {}
+    sizes: dict[str, int] = {}
     for name, found in distributions():
         folders.setdefault(name, str(location(found)))
+        sizes.setdefault(name, sum(int(n) for _, n in record(found).values() if n.isdecimal()))
     copies: dict[str, dict[str, str]] = {}
     for place, name, version in sorted(vendored()):
         copies.setdefault(place, {})[name] = version
@@ -88,5 +99,7 @@ def main(arguments: list[str]) -> object:
         "os": operating_system(),
         "apt_sources": apt_sources(),
         "vendored": copies,
+        "python_bytes": sizes,
+        "apt_bytes": apt_bytes(),
         "from_apt": sorted(key for key in folders if folders[key].startswith(_APTS_FOLDER)),
     }

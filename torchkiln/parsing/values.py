@@ -114,3 +114,7 @@ AptMirror = Annotated[
         "For a mirror that needs a login, use a `run` step with `secrets`.",
     ),
 ]
+Size = Annotated[
+    Text,
+    matching(r"(?i)\d{1,6}(\.\d{1,3})? ?[MGT]i?B", "a size", "Write it with a unit: 25GB, 800MiB."),
+]

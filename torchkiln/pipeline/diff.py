@@ -3,7 +3,9 @@
 from pathlib import Path
 
 from torchkiln.catalog.diff import Snapshot
+from torchkiln.certify.certifier import Certifier
 from torchkiln.certify.gpu_stack import read_stack, stack_of_lock
+from torchkiln.certify.results_files import read_results
 from torchkiln.engine import Engine
 from torchkiln.errors import BadInput
 from torchkiln.formats.lock import Lock
@@ -41,5 +43,8 @@ def _of_variant(services: Services, variant: Variant) -> Snapshot:
         prober = CachedRunner(engine, built.image, built.config, home)
         lost_cuda = "cuda" in locks[-1].base.gpu_stack and "cuda" not in stack_of_lock(locks[-1])
         stack = read_stack(prober, inventory, lost_cuda)
-        return Snapshot.of_lock(locks[-1], stack, engine.size(built.image))
+        packages = Certifier(services.site, built).detailed_packages
+        results = [r for r in read_results(variant) if r.content_id == built.config.content_id]
+        own = Snapshot.of_lock(locks[-1], stack, engine.size(built.image))
+        return own.with_image(built.config, packages, results)
     return Snapshot.of_lock(locks[-1])

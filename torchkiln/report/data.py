@@ -100,5 +100,14 @@ class ReportData:
         return changes + [PackageChange(name, None, version, "apt") for name, version in apt]
 
     @property
+    def layer_sizes(self) -> dict[str, int]:
+        layers = next((each.packages.layers for each in self.results if each.packages), None)
+        return {layer.title: layer.bytes for layer in layers or ()}
+
+    @property
+    def package_sizes(self) -> dict[str, int]:
+        return next((each.packages.sizes for each in self.results if each.packages), {})
+
+    @property
     def knows_base(self) -> bool:
         return any(each.packages and each.packages.base for each in self.results)

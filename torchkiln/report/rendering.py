@@ -14,6 +14,7 @@ from torchkiln.formats.levels import LEVELS, reaches
 from torchkiln.formats.results import Check, Results
 from torchkiln.report import charts, plotting
 from torchkiln.report.data import ReportData
+from torchkiln.terminal import megabytes
 
 _FOLDER = bundled.TEMPLATES / "report"
 _UNPRINTABLE = re.compile(
@@ -51,7 +52,12 @@ def _environment(*, html: bool) -> jinja2.Environment:
         "reaches": reaches,
         "version": __version__,
     }
-    environment.filters |= {"number": _number, "place": _place, "ran_on": _ran_on}
+    environment.filters |= {
+        "megabytes": megabytes,
+        "number": _number,
+        "place": _place,
+        "ran_on": _ran_on,
+    }
     return environment
 
 

@@ -11,6 +11,7 @@ from torchkiln.parsing.values import (
     ImageReference,
     PathInImage,
     Platform,
+    Size,
     Text,
     TextOrEmpty,
     Variables,
@@ -62,6 +63,8 @@ class VariantSpec(Strict):
     """Modules that must import."""
     waivers: Waivers = []
     """Checks whose failure is excused, each with a reason and an end date."""
+    max_size: Size | None = None
+    """The most that the image may hold unpacked, with its base, as in 25GB."""
     speed: SpeedSpec = SpeedSpec()
     """How much slower than the last release it may be, and the minimums that it must reach."""
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from packaging.utils import canonicalize_name
+from pydantic import ByteSize, TypeAdapter
 
 from torchkiln.errors import BadInput
 from torchkiln.formats.levels import Level
@@ -83,6 +84,11 @@ class Variant:
     @property
     def shared_alias(self) -> str | None:
         return next((part.alias for part in reversed(self._parts) if part.alias), None)
+
+    @property
+    def max_bytes(self) -> int | None:
+        sizes = (part.max_size for part in reversed(self._parts) if part.max_size)
+        return next(map(TypeAdapter(ByteSize).validate_python, sizes), None)
 
     @property
     def imports(self) -> list[str]:

@@ -19,14 +19,16 @@ if TYPE_CHECKING:
 )
 def diff(run: Run, before: str, after: str, json: bool = False) -> None:
     """Compare two variants, locks or published tags."""
-    from torchkiln.catalog.diff import changed_packages, paired
+    from torchkiln.catalog.diff import DETAILS, changed_packages, compared_details, paired
     from torchkiln.pipeline.diff import snapshot
 
     one, other = snapshot(run, before), snapshot(run, after)
     facts, packages = paired(one.facts, other.facts), changed_packages(one, other)
+    details = compared_details(one, other)
     if json:
-        terminal.show_json({"facts": facts, "packages": packages})
+        terminal.show_json({"facts": facts, "packages": packages, **details})
         return
-    for title, pairs in (("Facts", facts), (f"{len(packages)} packages differ", packages)):
+    more = [(DETAILS[key], pairs) for key, pairs in details.items() if pairs]
+    for title, pairs in (("Facts", facts), (f"{len(packages)} packages differ", packages), *more):
         rows = [[name, *(side or "-" for side in pair)] for name, pair in pairs.items()]
         terminal.show_table(title, ["", before, after], rows)

@@ -18,12 +18,13 @@ from torchkiln.certify.image.expected import Expected, of_any_image, packages_of
 from torchkiln.certify.image.pulling import PULL_CHECK, check_pulling
 from torchkiln.certify.image.runner import run_testinfra
 from torchkiln.certify.image.secrets import SecretSearch
+from torchkiln.certify.image.size import check_size, layer_sizes
 from torchkiln.certify.records import Stopwatch, SuiteRun
 from torchkiln.certify.vulnerabilities.check import check_vulnerabilities
 from torchkiln.certify.waivers import apply_waivers, expiry, today
 from torchkiln.credentials import redact
 from torchkiln.errors import BadInput
-from torchkiln.formats.checks import VULNERABILITY_GATE
+from torchkiln.formats.checks import SIZE_GATE, VULNERABILITY_GATE
 from torchkiln.formats.image import ImageConfig
 from torchkiln.formats.inventory import Inventory
 from torchkiln.formats.results import Check, Packages, Waiver
@@ -32,7 +33,7 @@ from torchkiln.lock.probes import CachedRunner
 from torchkiln.lock.protection import protected_packages
 from torchkiln.spec.variant import Variant
 
-_ON_THE_HOST = ("no-secrets", PULL_CHECK, VULNERABILITY_GATE, *FLEET_CHECKS)
+_ON_THE_HOST = ("no-secrets", PULL_CHECK, SIZE_GATE, VULNERABILITY_GATE, *FLEET_CHECKS)
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,7 @@ class ImageSuite:
         details = {
             "details": read_details(engine, self.image, self.config, home),
             "base_details": base and read_details(engine, base.image, base.config, home),
+            "layers": self.plan and layer_sizes(engine.history(self.image), self.plan),
         }
         return self.packages.model_copy(update=details)
 
@@ -104,6 +106,8 @@ class ImageSuite:
             yield _timed(self._no_secrets)
         if not only or PULL_CHECK in only:
             yield _timed(lambda: check_pulling(self._layers, self._waivers))
+        if self._variant and (limit := self._variant.max_bytes) is not None:
+            yield check_size(self.detailed_packages.layers or [], limit, self._waivers)
         fleet = fleet_checks(self._versions, settings.fleet, self.config.platform)
         yield from (check for check in fleet if not only or check.name in only)
 
