@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import sys
 import uuid
@@ -101,7 +102,7 @@ class Lab:
 
     def copy_image(self, shipped: str, root: Path, name: str, parent: str) -> None:
         spec = shutil.copytree(CHECKOUT / "images" / shipped, root / "images" / name) / "image.yaml"
-        spec.write_text(spec.read_text().replace("parent: pytorch", f"parent: {parent}"))
+        spec.write_text(re.sub(r"(?m)^parent: .*", f"parent: {parent}", spec.read_text()))
 
     def invoke(self, root: Path, *words: str, env: Mapping[str, str] | None = None) -> Observed:
         return self.observe([Path(sys.executable).with_name("invoke"), *words], root, env)

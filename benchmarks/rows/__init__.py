@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from benchmarks.figures import Figure
 from benchmarks.lab import Lab
-from benchmarks.rows import package, releasing, scale, suite, training
+from benchmarks.rows import cuda_stack, package, releasing, scale, suite, training
 
 
 class Row(NamedTuple):
@@ -17,6 +17,8 @@ class Row(NamedTuple):
 ROWS = {
     "unchanged": Row(releasing.unchanged, 2),
     "package": Row(package.add_one, 2),
+    "apt": Row(package.add_from_apt, 2),
+    "cuda": Row(cuda_stack.change, 1),
     "recipe": Row(releasing.edit_a_recipe, 3),
     "suite": Row(suite.whole_suite, 1),
     "train": Row(training.against_trainer, 3),

@@ -1,13 +1,13 @@
-"""Adds one small package beside transformers, with torchkiln and with two Dockerfiles."""
+"""Adds one small package, with torchkiln and with two Dockerfiles."""
 
 import json
-import re
 from functools import partial
-from importlib.metadata import version
+from pathlib import Path
 
+from benchmarks.by_hand import builder_like
 from benchmarks.figures import Figure, Target, interleaved
-from benchmarks.lab import BASELINES, Lab
-from benchmarks.sources import hand_over_sources
+from benchmarks.lab import Lab
+from benchmarks.moved_bytes import Moved, layers_of, moved
 from torchkiln.formats.lock import Lock
 
 BESIDE = ["transformers", "accelerate"]
@@ -17,39 +17,60 @@ SMALL_PACKAGES = ["humanize", "tabulate", "termcolor", "toolz", "cachetools", "d
 
 def add_one(lab: Lab, repeats: int) -> list[Figure]:
     root, name = lab.workspace("package"), lab.name("package")
-    image, context = root / "images" / name, root / "by-hand"
-    image.mkdir()
+    image = f"torchkiln/{name}:default"
 
     def wanted(repeat: int) -> list[str]:
         return [*BESIDE, *SMALL_PACKAGES[: repeat + 1]]
 
-    def ours(repeat: int) -> float:
-        # The variable keeps the layers of an earlier benchmark from being used.
-        steps = [{"env": {"BENCHMARK": lab.prefix}}, {"pip": wanted(repeat)}]
-        spec = {"base": "cpu", "certify": "cpu", "steps": steps}
-        (image / "image.yaml").write_text(json.dumps(spec))
-        return lab.build(root, "lock", "build").seconds
+    def ours(repeat: int) -> tuple[float, Moved]:
+        before = layers_of(lab.engine, image)
+        return _build(lab, root, name, {"pip": wanted(repeat)}), moved(lab.engine, before, image)
 
-    ours(-1)
-    lock = Lock.parse((image / "default.lock.json").read_bytes(), name)
+    _build(lab, root, name, {"pip": BESIDE})
+    lock = Lock.parse((root / "images" / name / "default.lock.json").read_bytes(), name)
     names = [package.name for section in lock.sections for package in section.added]
-    options = hand_over_sources(lab.run.services.settings, [*names, *SMALL_PACKAGES, "uv"], context)
-    dockerfile = (root / "build" / name / "default/Dockerfile").read_text()
-    base = re.findall(r"^FROM (\S+)", dockerfile, re.MULTILINE)[0]
-    options += [f"--build-arg=BASE={base}", f"--build-arg=UV_VERSION={version('uv')}"]
-    if network := lab.run.services.settings.build_network or (not lab.engine.has_bridge and "host"):
-        options.append(f"--network={network}")
+    build = builder_like(lab, root / "build" / name / "default/Dockerfile", names + SMALL_PACKAGES)
+    latest = {tool: f"torchkiln/{name}:{tool}" for tool in ("pip", "uv")}
 
-    def by_hand(tool: str, repeat: int) -> float:
-        (context / "requirements.txt").write_text("\n".join([f"# {lab.prefix}", *wanted(repeat)]))
-        command = [lab.docker_env["DOCKER"], "build", f"--file={BASELINES}/{tool}.Dockerfile"]
-        command += [f"--tag=torchkiln/{name}:{tool}{repeat}", *options, "."]
-        return lab.observe(command, context, lab.docker_env).seconds
+    def by_hand(tool: str, repeat: int) -> tuple[float, Moved]:
+        before, tag = layers_of(lab.engine, latest[tool]), f"torchkiln/{name}:{tool}{repeat}"
+        latest[tool] = tag
+        return build(tool, wanted(repeat), tag), moved(lab.engine, before, tag)
 
-    by_hand("uv", -1)  # Fills its cache. pip's Dockerfile has none to fill.
-    kiln, pip, uv = interleaved(repeats, ours, partial(by_hand, "pip"), partial(by_hand, "uv"))
+    for tool, tag in latest.items():
+        build(tool, BESIDE, tag)
+    sides = interleaved(repeats, ours, partial(by_hand, "pip"), partial(by_hand, "uv"))
+    kiln, pip, uv = ([seconds for seconds, _ in side] for side in sides)
+    pulled, _, by_uv = ([each.pulled_mb for _, each in side] for side in sides)
     work = "Add one small package: `invoke lock build`"
     return [
-        Figure(work, "s", kiln, Target("times less", 3), "pip", pip),
-        Figure("The same", "s", kiln, Target("times less", 1), "uv with a cache", uv),
+        Figure(work, "s", kiln, Target("times less", 6), "pip", pip),
+        Figure("The same", "s", kiln, Target("times less", 3), "uv with a cache", uv),
+        Figure("To push, and to pull", "MB", pulled, Target("under", 2), "uv", by_uv),
     ]
+
+
+def add_from_apt(lab: Lab, repeats: int) -> list[Figure]:
+    root, name = lab.workspace("apt"), lab.name("apt")
+    image, pushed, searched = f"torchkiln/{name}:default", [], []
+    for repeat in range(repeats):
+        _build(lab, root, name)
+        before = layers_of(lab.engine, image)
+        # The file makes the layers new to the search, which remembers those it has read.
+        _build(lab, root, name, {"apt": "jq"}, {"run": f"touch /{lab.prefix}-{repeat}"})
+        pushed.append(moved(lab.engine, before, image).pushed_mb)
+        lab.build(root, "test", "--only=no-secrets")
+        results = json.loads((root / "build" / name / "default/results/image.json").read_text())
+        searched.append(results["checks"][0]["seconds"])
+    return [
+        Figure("`apt: jq`: to push", "MB", pushed, Target("under", 2)),
+        Figure("`no-secrets` on it", "s", searched),
+    ]
+
+
+def _build(lab: Lab, root: Path, name: str, *steps: object) -> float:
+    # The variable keeps the layers of an earlier benchmark from being used.
+    spec = {"base": "cpu", "certify": "cpu", "steps": [{"env": {"BENCHMARK": lab.prefix}}, *steps]}
+    (root / "images" / name).mkdir(exist_ok=True)
+    (root / "images" / name / "image.yaml").write_text(json.dumps(spec))
+    return lab.build(root, "lock", "build").seconds
