@@ -137,6 +137,7 @@ def test_a_base_that_was_rebuilt_here_wins_over_the_registrys(kiln, other, small
 
     docker(kiln, "tag", small_base, base)
     docker(kiln, "push", base)
+    docker(kiln, "pull", base)
     write_spec(kiln, base)
     kiln("lock")
     assert kiln.lock().base.kind == "registry"
