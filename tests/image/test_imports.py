@@ -11,8 +11,10 @@ from torchkiln.certify.image.changes import (
     letters,
 )
 
-# Beside its main module, a package may have scripts, and plug-ins for what is not installed.
-OPTIONAL = ("ModuleNotFoundError", "SystemExit")
+
+def is_optional(attempt):
+    """Beside its main module, a package may have scripts, and plug-ins for what is absent."""
+    return attempt.lacks_module or attempt.error.startswith("SystemExit")
 
 
 @pytest.fixture(scope="session")
@@ -51,7 +53,7 @@ def test_packages_import(against_base, image, base, expected, modules):
             for module, attempt in examined.imports(names).items()
             if attempt.error
             and not NEEDS_A_GPU.search(attempt.error)
-            and (modules[module] or not attempt.error.startswith(OPTIONAL))
+            and (modules[module] or not is_optional(attempt))
             and not is_unused(module, attempt)
         }
 

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 
 from torchkiln.inside.attempts import describe
 
@@ -38,7 +39,9 @@ def _trusts_public_servers() -> None:
     for name, file in {"Python's ssl": None, **files}.items():
         count = ssl.create_default_context(cafile=file).cert_store_stats()["x509_ca"]
         folder = None if file else ssl.get_default_verify_paths().capath
-        if count < 20 and len(os.listdir(folder) if folder else ()) < 20:  # noqa: PTH208
+        # In a folder, OpenSSL finds only those that are named by their hash.
+        count += sum(map(Path.exists, Path(folder).glob("*.0"))) if folder else 0
+        if count < 20:
             raise ssl.SSLError(f"{name} has {count} root certificates")
 
 

@@ -19,7 +19,13 @@ def imports(name: str) -> Outcome:
         import_module(name)
     except Exception as error:
         lacks_program = bool(_started) and not shutil.which(_started[-1])
-        return {"error": describe(error), "lacks_program": lacks_program}
+        # A module may catch the error, and raise another that names the extra to install.
+        lacks_module = ModuleNotFoundError in map(type, (error, error.__context__))
+        return {
+            "error": describe(error),
+            "lacks_program": lacks_program,
+            "lacks_module": lacks_module,
+        }
     # Libraries that can do without torch only log that they will, and expose this function.
     for module in filter(None, map(sys.modules.get, (name, f"{name}.utils"))):
         if callable(ask := getattr(module, "is_torch_available", None)):

@@ -10,7 +10,8 @@ HARMLESS = f"""
     distribution kernels-cu13 1 "kernels/__init__.py kernels/_C.{EXTENSION}"
     library $SITE/jit/libcore.so 'int core;'; needing $SITE/jit/libtbbpool.so libtbb.so.12
     echo 'import pytest' > $SITE/jit_plugin.py
-    distribution jit 1 'jit/__init__.py jit/libcore.so jit/libtbbpool.so jit_plugin.py tests/a.py'
+    printf 'try: import web\\nexcept ImportError: raise ImportError("Install jit[d]") from None' > $SITE/jitd.py
+    distribution jit 1 'jit/__init__.py jit/libcore.so jit/libtbbpool.so jit_plugin.py jitd.py tests/a.py'
     echo 'patched = True' >> $SITE/jit/__init__.py
     distribution shared-a 1 'shared/__init__.py shared/a.py tests/a.py'
     distribution shared-b 1 'shared/__init__.py shared/b.py'

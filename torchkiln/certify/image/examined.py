@@ -53,6 +53,7 @@ class Attempt(Record):
     error: str | None = None
     package: str = ""
     sees_torch: bool = True
+    lacks_module: bool = False
     lacks_program: bool = False
     """It failed after it tried to start a program that the image does not have."""
     lacks_option: bool = False
