@@ -165,8 +165,10 @@ def test_credentials_and_secrets_reach_no_layer_lock_or_log(kiln, server, docker
     stored = output + "".join(file.read_text() for file in written)
     assert f"{name} ****" in stored
     assert token not in stored + docker("inspect", image) + docker("history", "--no-trunc", image)
-    newer = "find / -xdev -type f -newer /usr/local/bin/pip -print0 | xargs -0 grep -l -e"
-    assert run_in(image, "sh", "-c", f"{newer} {token} -e '^{len(token)}$'; true") == "/length\n"
+    # What steps write gets a time in the year 2000.
+    added = r"find / -xdev -type f \( -newer /usr/local/bin/pip -o ! -newermt 2001-01-01 \) -print0"
+    search = f"{added} | xargs -0 grep -l -e"
+    assert run_in(image, "sh", "-c", f"{search} {token} -e '^{len(token)}$'; true") == "/length\n"
 
     kiln.spec("base: cpu\nsteps:\n  - run: 'true'\n    secrets: ABSENT")
     assert "image.yaml:3: This needs the secret ABSENT" in kiln("build", status=2).err
