@@ -19,8 +19,6 @@ class PlannedStep:
     folder: str
     """Where its files go in the build context."""
     section: Section | None
-    mtime: int
-    """The time of its files. It grows with each `run` step, so `make` sees what came later."""
 
     @property
     def groups(self) -> dict[str, list[LockedPackage]]:
@@ -65,15 +63,12 @@ class Plan:
     @classmethod
     def of(cls, variant: Variant, base: LockedBase | None, sections: Sequence[Section]) -> "Plan":
         """`sections` are those of the whole lineage, in order, as far as they are locked."""
-        remaining, mtime = iter(sections), FIRST_MTIME
+        remaining = iter(sections)
 
         def planned(owner: Variant) -> Iterator[PlannedStep]:
-            nonlocal mtime
             for number, step in enumerate(owner.steps, start=1):
                 section = next(remaining, None) if isinstance(step, LockedStep) else None
-                folder = f"images/{owner.image}/{number}-{step.kind}"
-                yield PlannedStep(step, folder, section, mtime)
-                mtime += step.runs_commands
+                yield PlannedStep(step, f"images/{owner.image}/{number}-{step.kind}", section)
 
         return cls(variant, base, [Stage(each, list(planned(each))) for each in variant.lineage])
 
@@ -111,10 +106,15 @@ class Plan:
                 titles.append(f"{planned.step.where} {planned.step.kind} {what}".strip())
         return [*titles, "the recipes"]
 
-    def mtime_before(self, stage: Stage | None) -> int:
-        """The time of files when `stage` begins, or after the last."""
-        earlier = self.stages[: self.stages.index(stage) if stage else None]
-        return FIRST_MTIME + sum(p.step.runs_commands for each in earlier for p in each.steps)
+    def mtime(self, stage: Stage | None = None, steps_done: int = 0) -> int:
+        """The time that files get at that point of `stage`, or else after the last stage.
+
+        It grows with each `run` step, so that `make` sees what came later as newer.
+        """
+        earlier = self.stages[: self.stages.index(stage)] if stage else self.stages
+        done = [planned for each in earlier for planned in each.steps]
+        done += stage.steps[:steps_done] if stage else []
+        return FIRST_MTIME + sum(planned.step.runs_commands for planned in done)
 
     def before(self, step: Step) -> "Plan":
         """The plan up to, but not including, `step`."""
