@@ -10,6 +10,7 @@ from torchkiln.build.edits import InputsChanged, watch
 from torchkiln.build.from_lines import from_images, with_images
 from torchkiln.build.site import Site, StepLabel, read_secrets
 from torchkiln.files import remove, write_atomically
+from torchkiln.formats.lock import BasePin
 from torchkiln.hashing import canonical_json, digest_of, hash_file
 from torchkiln.reference import Reference
 from torchkiln.spec.image import Adoption
@@ -36,16 +37,14 @@ def build_adopted(
     root: Variant,
     adoption: Adoption,
     tag: str,
-    platform: str,
+    pin: BasePin,
     report: Callable[[str], None],
-    digest: str | None = None,
-    from_digests: dict[str, str] | None = None,
-    use_cache: bool = True,
+    use_cache: bool,
 ) -> None:
-    """`digest` is what `adopted_digest` gave when the tag was chosen."""
+    from_digests = pin.from_digests
     where, dockerfile = root.base_where, root.where.find(adoption.file)
     require_unchanged = watch(lambda: [dockerfile, *_context_files(root, adoption)], where.root)
-    if digest and digest != adopted_digest(root, adoption, from_digests):
+    if pin.digest != adopted_digest(root, adoption, from_digests):
         raise InputsChanged(f"The files of {adoption.file} changed during the build.")
     site.build(
         root.output.adopted,
@@ -57,7 +56,7 @@ def build_adopted(
         target=adoption.target,
         arguments=root.args,
         secrets=read_secrets(dict.fromkeys(adoption.secrets, where)),
-        platform=platform,
+        platform=pin.platform,
         tag=tag,
     )
     try:

@@ -69,17 +69,7 @@ def _obtain(
         elif base := root.builtin_base:
             build_builtin_base(site, base, image, pin.platform, root.base_where, report)
         elif adoption := root.spec.dockerfile:
-            build_adopted(
-                site,
-                root,
-                adoption,
-                image,
-                pin.platform,
-                report,
-                pin.digest,
-                pin.from_digests,
-                use_cache,
-            )
+            build_adopted(site, root, adoption, image, pin, report, use_cache)
         elif (local := site.engine.config(pin.reference)) and local.content_id == pin.digest:
             site.engine.tag(pin.reference, image)
     if config := site.engine.config(image):
