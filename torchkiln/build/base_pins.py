@@ -102,7 +102,7 @@ def _registry_pin(
 
 def _was_built_here(site: Site, reference: Reference) -> bool:
     """Where the engine cannot tell: whether the registry has never had its digest."""
-    if site.engine.knows_origins:
+    if site.engine.records_pulls:
         return False
     repository = _repository(site.settings, reference)
     return not any(map(repository.manifest, site.engine.digests(reference)))

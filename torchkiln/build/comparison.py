@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from difflib import SequenceMatcher
 from itertools import zip_longest
 
-Listing = Mapping[str, Mapping[str, object]]
+LayerFiles = Mapping[str, Mapping[str, object]]
 """The attributes of each file in a layer, by its path."""
 
 
@@ -17,7 +17,7 @@ def pair_layers(one: Sequence[str], other: Sequence[str]) -> list[tuple[int | No
     return [pair for _, a, b, c, d in blocks for pair in zip_longest(range(a, b), range(c, d))]
 
 
-def list_files(layer: tarfile.TarFile) -> Listing:
+def list_files(layer: tarfile.TarFile) -> LayerFiles:
     listing: dict[str, dict[str, object]] = {}
     for member in (each for each in layer if each.name != "."):
         file = layer.extractfile(member) if member.isreg() else None
@@ -32,7 +32,7 @@ def list_files(layer: tarfile.TarFile) -> Listing:
     return listing
 
 
-def differences(release: Listing, rebuild: Listing) -> Iterator[tuple[str, str]]:
+def differences(release: LayerFiles, rebuild: LayerFiles) -> Iterator[tuple[str, str]]:
     """Each path that differs, and how. Those that differ only in their time come last."""
     found = []
     for path in sorted({*release, *rebuild}):

@@ -88,7 +88,7 @@ class Engine:
         return sum(size for _, size in self.history(image))
 
     def was_pulled(self, image: Reference) -> bool:
-        """Unless `knows_origins`, this is also true of an image that was built here."""
+        """Unless `records_pulls`, this is also true of an image that was built here."""
         return bool(self.digests(image))
 
     def digests(self, image: Reference) -> list[str]:
@@ -97,7 +97,7 @@ class Engine:
         return [each.digest for each in named if each.name == image.name and each.digest]
 
     @cached_property
-    def knows_origins(self) -> bool:
+    def records_pulls(self) -> bool:
         """The containerd store and Podman give a digest to images that no registry has seen."""
         with _explained("ask for the engine's image store"):
             status = str(self._api.info().get("DriverStatus"))

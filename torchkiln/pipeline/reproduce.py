@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torchkiln import terminal
 from torchkiln.build.base_images import Base, provide_base
 from torchkiln.build.builder import Builder
-from torchkiln.build.comparison import Listing, differences, list_files, pair_layers
+from torchkiln.build.comparison import LayerFiles, differences, list_files, pair_layers
 from torchkiln.build.inputs import inputs_hash
 from torchkiln.build.labels import BASE_DIGEST
 from torchkiln.build.plan import Plan
@@ -71,7 +71,9 @@ def reproduce(run: Run, text: str) -> Reproduction:
         compared = _compare(site.engine, release, Base(tag, rebuilt), base, plan)
     finally:
         site.engine.untag(tag)
-    same_base = config.labels.get(BASE_DIGEST) == locks[0].base.digest and _has(release, base)
+    same_base = config.labels.get(BASE_DIGEST) == locks[0].base.digest and _is_built_on(
+        release, base
+    )
     return Reproduction(str(release.reference), same_inputs, same_base, compared)
 
 
@@ -84,7 +86,7 @@ def _other_inputs(release: Verified) -> str:
     )
 
 
-def _has(release: Verified, base: Base) -> bool:
+def _is_built_on(release: Verified, base: Base) -> bool:
     return release.image.config.layers[: len(base.config.layers)] == base.config.layers
 
 
@@ -94,11 +96,11 @@ def _compare(
     config, start = release.image.config, len(base.config.layers)
     ours = rebuilt.config.layers[start:]
     # A base that is built on each machine has other layers there.
-    their_start = start if _has(release, base) else max(0, len(config.layers) - len(ours))
+    their_start = start if _is_built_on(release, base) else max(0, len(config.layers) - len(ours))
     theirs = config.layers[their_start:]
     pairs = pair_layers(theirs, ours)
     unlike = [(a, b) for a, b in pairs if a is None or b is None or theirs[a] != ours[b]]
-    before: dict[int | None, Listing] = {}
+    before: dict[int | None, LayerFiles] = {}
     if numbers := [a for a, _ in unlike if a is not None]:
         name, was_there = str(release.reference), engine.config(str(release.reference))
         try:
@@ -122,6 +124,6 @@ def _compare(
 
 def _listings(
     engine: Engine, image: str, start: int, wanted: list[int]
-) -> dict[int | None, Listing]:
+) -> dict[int | None, LayerFiles]:
     archives = layers(engine, image, [start + number for number in wanted], bytecode=True)
     return {number - start: list_files(archive) for number, archive in archives}
