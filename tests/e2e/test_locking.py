@@ -234,6 +234,7 @@ def test_a_source_build_takes_its_options_and_is_done_once(app, server, unique, 
     app.spec(spec.format(other="two", flavour="mint", isolation="false"))
     app("build")
     assert module_of("kernel") == first
+    # As long as "mint", so the new wheel has the name and the size of the one before.
     app.spec(spec.format(other="two", flavour="lime", isolation="false"))
     app("build")
     assert module_of("kernel")["flavour"] == "lime"

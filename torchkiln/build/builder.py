@@ -107,7 +107,11 @@ class Builder:
 
         def make(folder: Path) -> None:
             self.run_source_job(plan, job, folder)
-            check_wheel(job, next(folder.glob("*.whl")))
+            wheel = next(folder.glob("*.whl"))
+            check_wheel(job, wheel)
+            # It comes with a layer's fixed time, and BuildKit takes a file of the same name,
+            # size and time for the one that it was sent before.
+            wheel.touch()
 
         folder = fetcher.store.folder("built", wheel_key(plan, step, package), make, _has_wheel)
         return next(folder.glob("*.whl"))
