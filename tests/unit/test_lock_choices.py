@@ -6,6 +6,7 @@ from tests.support.locking import BASE, TORCH, added, refusal
 from tests.support.packages import serve_index, sha256
 from torchkiln.errors import Unavailable
 from torchkiln.formats.inventory import Distribution
+from torchkiln.lock.index_client import IndexClient
 
 NATIVE = "py3-none-manylinux_2_28_x86_64"
 CUDA_FILES = {"torch/lib/libtorch_cpu.so": "", "torch/lib/libtorch_cuda.so": ""}
@@ -255,3 +256,16 @@ def test_and_is_replaced_only_if_the_spec_allows_it(lock, index, asked):
     for name in ("triton", "pytorch-triton"):
         [section] = lock([f"pip: {asked}"], installed=NGC, top=f"replace: {name}")
         assert (added([section])["triton"], section.removed) == ("3.8.0", ["pytorch-triton"])
+
+
+def test_no_index_is_searched_for_a_dependency_whose_wheel_is_locked(lock, index, monkeypatch):
+    index.wheel("top", "1.0", ["below"])
+    index.wheel("below", "1.0")
+    index.wheel("more", "1.0")
+    pins, searched, links = lock(["pip: top"]), set(), IndexClient.links
+    monkeypatch.setattr(IndexClient, "links", lambda *a: searched.add(a[1]) or links(*a))
+
+    sections = lock(["pip: top more"], pins=pins)
+
+    assert added(sections) == {"top": "1.0", "below": "1.0", "more": "1.0"}
+    assert searched == {"top", "more"}

@@ -1,10 +1,9 @@
 """The files that the indexes offer for one package, and which of them pip would take."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
 
 from packaging.utils import parse_sdist_filename, parse_wheel_filename
 from packaging.version import Version
@@ -28,21 +27,23 @@ class File:
 class ProjectFiles:
     """The files of all indexes together, except yanked ones."""
 
-    files: list[File]
+    project: str
+    links_of: Callable[[str], Iterable[Link]]
     target: Target
 
-    @classmethod
-    def of(cls, project: str, links: Iterable[Link], target: Target) -> Self:
+    @cached_property
+    def files(self) -> list[File]:
+        """Read when first needed: a popular project's page lists thousands."""
         files = []
-        for link in (each for each in links if not each.is_yanked):
+        for link in (each for each in self.links_of(self.project) if not each.is_yanked):
             with suppress(ValueError):  # a folder of wheels may hold anything
                 if link.is_wheel:
                     name, version, build, _ = parse_wheel_filename(link.filename)
                 else:
                     (name, version), build = parse_sdist_filename(link.filename), ()
-                if name == project:
+                if name == self.project:
                     files.append(File(version, link, build))
-        return cls(files, target)
+        return files
 
     @property
     def versions(self) -> set[Version]:

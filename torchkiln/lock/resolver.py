@@ -76,11 +76,8 @@ class Resolver:
         )
 
     def listing(self, name: str, target: Target) -> ProjectFiles:
-        if (name, target) not in self._listings:
-            self._listings[name, target] = ProjectFiles.of(
-                name, self.fetcher.client.links(name), target
-            )
-        return self._listings[name, target]
+        listing = ProjectFiles(name, self.fetcher.client.links, target)
+        return self._listings.setdefault((name, target), listing)
 
     def _ask_uv(self, problem: Problem, wanted: Sequence[Wanted]) -> Solution:
         client, environment = self.fetcher.client, problem.environment
@@ -91,13 +88,19 @@ class Resolver:
         chosen = {name: choice for name, choice in choices.items() if name not in problem.given}
         kept = {n for n, each in chosen.items() if Version(each.version) == environment.version(n)}
         new = {name: choice for name, choice in chosen.items() if name not in kept}
-        map_in_parallel(client.links, list(new), PARALLEL_DOWNLOADS)
+        unlocked = [n for n in new if not self._keeps_wheel(n, new[n], environment.target)]
+        map_in_parallel(client.links, unlocked, PARALLEL_DOWNLOADS)
         if client.indexes != indexes:  # an index asked for a login that uv did not have
             return self._ask_uv(problem, wanted)
         return Solution(
-            {name: self._as_pip_would(name, each, problem, wanted) for name, each in new.items()},
+            new | {n: self._as_pip_would(n, new[n], problem, wanted) for n in unlocked},
             {n: environment.installed[n].version for n in sorted(map(environment.provider, kept))},
         )
+
+    def _keeps_wheel(self, name: str, choice: ChosenFile, target: Target) -> bool:
+        """Whether the lock names the file already, so that no index has a say in it."""
+        pin = self.pins.get(name)
+        return bool(pin and pin.origin.is_wheel and _still_fits(pin, choice, target))
 
     def _as_pip_would(
         self, name: str, choice: ChosenFile, problem: Problem, wanted: Sequence[Wanted]
@@ -116,7 +119,8 @@ class Resolver:
             listing = self.listing(name, target)
             if problem.keeps_cuda and (found := guards.keep_cuda(name, version, listing)):
                 return found
-            needs = listing.requires_python(version)
+            is_kept = self._keeps_wheel(name, choice, target)
+            needs = None if is_kept else listing.requires_python(version)
             if needs is None and choice.url.endswith(".whl"):  # a folder of wheels does not say
                 needs = requires_python(self._file(target, name, choice))
             return guards.fit_python(name, version, needs, listing)

@@ -1,0 +1,32 @@
+"""What `diff` tells of two images beyond their Python packages."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+from tests.support.results import results_on
+from torchkiln.catalog.diff import Snapshot, compared_details
+from torchkiln.formats.results import Packages
+
+
+def snapshot(apt, speeds):
+    results = results_on(name="speed", series={"matmul_tflops": speeds})
+    packages = Packages(python={}, unlocked={}, apt_added={}, apt=apt)
+    return Snapshot({}, {}).with_image(SimpleNamespace(env={}), packages, results)
+
+
+def test_apt_packages_that_differ_and_the_median_speeds():
+    before = snapshot({"bash": "5.2", "curl": "7.88"}, [1.0, 2.0, 9.0])
+    after = snapshot({"bash": "5.2", "curl": "8.1", "jq": "1.6"}, [3.0])
+
+    details = compared_details(before, after)
+
+    assert details["apt"] == {"curl": ("7.88", "8.1"), "jq": (None, "1.6")}
+    [(name, pair)] = details["speeds"].items()
+    assert (name.startswith("matmul_tflops on "), "Test CPU" in name) == (True, True)
+    assert pair == ("2", "3")
+
+
+def test_what_one_side_does_not_know_is_not_shown_as_removed():
+    known = snapshot({"jq": "1.6"}, [1.0])
+
+    assert compared_details(known, replace(known, details={})) == {}
