@@ -20,8 +20,8 @@ def build_wheel(folder, config_settings=None, metadata_directory=None):
     metadata = pathlib.Path("METADATA").read_text()
     name, version = (line.split()[1] for line in metadata.splitlines()[1:3])
     stem = f"{name}-{version}"
-    facts = {"at": time.time_ns(), "flavour": os.environ.get("FLAVOUR"), "settings": config_settings,
-             "isolated": sys.prefix != sys.base_prefix}
+    facts = {"at": time.time_ns(), "flavour": os.environ.get("FLAVOUR"),
+             "settings": config_settings, "isolated": sys.prefix != sys.base_prefix}
     with zipfile.ZipFile(f"{folder}/{stem}-py3-none-any.whl", "w") as wheel:
         wheel.writestr(f"{name}.py", pathlib.Path("module.py").read_text() + f"BUILT = {facts!r}")
         wheel.writestr(f"{stem}.dist-info/METADATA", metadata)

@@ -8,9 +8,10 @@ from torchkiln.catalog.diff import Snapshot, compared_details
 from torchkiln.formats.results import Packages
 
 
-def snapshot(apt, speeds):
+def snapshot(apt, speeds, **sizes):
     results = results_on(name="speed", series={"matmul_tflops": speeds})
-    packages = Packages(python={}, unlocked={}, apt_added={}, apt=apt)
+    layers = [{"title": f"pip {name}", "bytes": size} for name, size in sizes.items()]
+    packages = Packages(python={}, unlocked={}, apt_added={}, apt=apt, sizes=sizes, layers=layers)
     return Snapshot({}, {}).with_image(SimpleNamespace(env={}), packages, results)
 
 
@@ -24,6 +25,15 @@ def test_apt_packages_that_differ_and_the_median_speeds():
     [(name, pair)] = details["speeds"].items()
     assert (name.startswith("matmul_tflops on "), "Test CPU" in name) == (True, True)
     assert pair == ("2", "3")
+
+
+def test_every_layer_is_shown_and_only_the_packages_whose_size_differs():
+    before, after = snapshot({}, [], six=10**6), snapshot({}, [], six=10**6, big=4 * 10**6)
+
+    details = compared_details(before, after)
+
+    assert details["sizes"] == {"big": (None, "4.0 MB")}
+    assert details["layers"] == {"pip six": ("1.0 MB", "1.0 MB"), "pip big": (None, "4.0 MB")}
 
 
 def test_what_one_side_does_not_know_is_not_shown_as_removed():

@@ -181,10 +181,7 @@ def test_max_size_is_a_check_and_sizes_are_shown(app, kiln, engine, small_base, 
     assert failed["figures"]["bytes"] == engine.size(app.image)
     kiln("report")
     assert "pip big" in (kiln.root / f"build/{own_name}/default/report.html").read_text()
-    differences = kiln("diff", before, own_name, "--json").json
-    assert differences["variables"] == {"A": ["1", "2"]}
-    assert differences["sizes"]["big"] == [None, "4.0 MB"]
-    assert [None, "4.0 MB"] in differences["layers"].values()
+    assert kiln("diff", before, own_name, "--json").json["variables"] == {"A": ["1", "2"]}
 
 
 def test_too_many_layers_are_refused_before_any_is_built(app, kiln, small_base, own_name):
