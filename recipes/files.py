@@ -1,7 +1,9 @@
-"""Writes that a crash cannot leave half done."""
+"""Writes that a crash cannot leave half done, and checksums."""
 
+import hashlib
 import os
 import shutil
+import uuid
 from pathlib import Path
 
 from .errors import BadInput
@@ -17,7 +19,7 @@ def make_folder(path: Path) -> None:
 
 
 def write_atomically(path: Path, text: str) -> None:
-    temporary = path.with_name(f".{path.name}.{os.getpid()}")
+    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}")  # Containers share pids.
     with temporary.open("w", encoding="utf-8") as file:
         file.write(text)
         file.flush()
@@ -25,10 +27,17 @@ def write_atomically(path: Path, text: str) -> None:
     temporary.replace(path)
 
 
+def checksum(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
 def publish_folder(temporary: Path, folder: Path) -> None:
     """Renames a finished temporary folder to `folder`, and only then deletes the old one."""
-    for path in (*temporary.rglob("*"), temporary):
-        _sync(path)
+    sync(temporary)
     former = folder.with_name(f".{folder.name}.former")
     shutil.rmtree(former, ignore_errors=True)
     if folder.exists():
@@ -36,6 +45,11 @@ def publish_folder(temporary: Path, folder: Path) -> None:
     temporary.rename(folder)
     _sync(folder.parent)
     shutil.rmtree(former, ignore_errors=True)
+
+
+def sync(folder: Path) -> None:
+    for path in (*folder.rglob("*"), folder):
+        _sync(path)
 
 
 def _sync(path: Path) -> None:

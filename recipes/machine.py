@@ -18,10 +18,11 @@ PROBE_SECONDS = 300
 GPUS_VARIABLE = "KILN_GPUS_PER_NODE"
 """torchkiln's launchers set it to the number of GPUs that they give each node."""
 LIBRARIES = (
-    "accelerate", "apex", "datasets", "deepspeed", "fairscale", "flash_attn", "numpy",
+    "accelerate", "apex", "datasets", "deepspeed", "fairscale", "flash_attn", "numpy", "peft",
     "safetensors", "transformer_engine", "transformers", "triton",
 )  # fmt: skip
 DEVICES = Path("/dev")
+_MEMORY_LIMITS = ("memory.max", "memory/memory.limit_in_bytes")
 _NAMES_A_GPU = re.compile(r"\d|GPU-|MIG-")
 
 
@@ -72,6 +73,13 @@ class Machine:
 
 def cores() -> int:
     return len(os.sched_getaffinity(0))
+
+
+def memory_bytes() -> int:
+    """The host's, or the container's limit if that is less."""
+    limits = (_search(f"/sys/fs/cgroup/{name}", r"^(\d+)") for name in _MEMORY_LIMITS)
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([physical, *(int(limit) for limit in limits if limit)])
 
 
 def driver_version() -> str | None:

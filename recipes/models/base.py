@@ -13,6 +13,10 @@ IGNORED = -100
 """A label that the loss ignores: padding, or a token that was not masked."""
 
 
+class OwnRows(Batch):
+    """One rank's rows of a batch, for when the others are too many to build."""
+
+
 class Score(NamedTuple):
     """Sums over a batch's targets. Each has shape (1,), so that DataParallel can gather them."""
 
@@ -23,6 +27,8 @@ class Score(NamedTuple):
 class Model(nn.Module):
     heads: int = 1
     """The number of attention heads. Tensor parallelism must divide it evenly."""
+    frozen: frozenset[str] = frozenset()
+    """Weights that a resumed run gets from the model's source, so that checkpoints omit them."""
 
     def forward(self, batch: Batch) -> Score:
         raise NotImplementedError
@@ -30,6 +36,9 @@ class Model(nn.Module):
     def blocks(self) -> list[nn.Module]:
         """The units that are sharded, or recomputed, one at a time."""
         return []
+
+    def materialise(self, module: nn.Module) -> None:
+        """Gives `module` its weights, if they are on the meta device. Every rank must call it."""
 
     def tensor_plan(self) -> dict[str, str]:
         """For tensor parallelism: the linear layers to split, as `colwise` or `rowwise`."""

@@ -72,7 +72,8 @@ class _Chunker:
                 chunk.scatter_(-1, labels, chunk.gather(-1, labels) - 1)
                 chunk = backward(chunk if scale is None else chunk.mul_(scale))
                 into[0][rows] = chunk @ weight
-                _add_product(into[1], chunk.T, hidden[rows])
+                if into[1].numel():
+                    _add_product(into[1], chunk.T, hidden[rows])
                 if bias is not None:
                     into[2].add_(chunk.sum(0, dtype=torch.float32))
             del chunk, backward  # So that the next chunk reuses their memory.
@@ -126,7 +127,8 @@ class _Loss(torch.autograd.Function):
         else:
             gradients = _zero_gradients(hidden, weight)
             ctx.chunker.run(hidden, weight, bias, gradients, scale)
-        return *gradients[:2], None if bias is None else gradients[2], None
+        of_weight = gradients[1] if gradients[1].numel() else None
+        return gradients[0], of_weight, None if bias is None else gradients[2], None
 
 
 def _zero_gradients(hidden: torch.Tensor, weight: torch.Tensor) -> Gradients:
@@ -134,7 +136,7 @@ def _zero_gradients(hidden: torch.Tensor, weight: torch.Tensor) -> Gradients:
     options: dict[str, Any] = {"dtype": torch.float32, "device": hidden.device}
     return (
         torch.zeros(hidden.shape, **options),
-        torch.zeros(weight.shape, **options),
+        torch.zeros(weight.shape if weight.requires_grad else 0, **options),  # LoRA freezes it.
         torch.zeros(len(weight), **options),
     )
 

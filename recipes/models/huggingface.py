@@ -3,9 +3,11 @@
 from fnmatch import fnmatchcase
 from typing import Any
 
+import torch
 from torch import nn
 
-from .base import Batch, Model, Score
+from .base import IGNORED, Batch, Model, Score
+from .deferred import DeferredWeights
 from .output_layer import OutputLayer
 
 
@@ -15,20 +17,43 @@ class HuggingFace(Model):
         self.network = network
         self.output_layer: OutputLayer | None = None
         """If set, the logits are computed in chunks."""
+        self.deferred: DeferredWeights | None = None
+        self.needs_example_mask = False
+        """Whether the positions alone would not keep the examples of a packed row apart."""
+        self.balancing_weight = 0.0
+        """For a mixture of experts: how much its balancing loss counts in the gradient."""
+        self.balancing_losses: list[torch.Tensor] = []
+        """One for each micro-batch, until whoever reports them takes them."""
         self.heads = getattr(network.config, "num_key_value_heads", None) or getattr(
             network.config, "num_attention_heads", 1
         )
 
     def forward(self, batch: Batch) -> Score:
-        inputs = {name: tensor for name, tensor in batch.items() if name != "labels"}
+        inputs: dict[str, Any] = dict(batch)
+        labels, outputs = inputs.pop("labels"), list[Any]()
+        if self.needs_example_mask:
+            inputs["attention_mask"] = mask_between_examples(inputs["position_ids"])
+        if balancing := self.training and self.balancing_weight:
+            inputs["output_router_logits"] = True
         if self.output_layer:
-            return self.output_layer.score(self.network, inputs, batch["labels"])
-        return self.score(self.network(**inputs).logits, batch["labels"])
+            score = self.output_layer.score(self.network, inputs, labels, outputs.append)
+        else:
+            outputs.append(self.network(**inputs))
+            score = self.score(outputs[0].logits, labels)
+        if not balancing:
+            return score
+        extra = outputs[0].aux_loss.float()
+        self.balancing_losses.append(extra.detach())
+        # It adds its gradient and no value, so the reported loss stays the cross-entropy.
+        extra = (extra - extra.detach()) * balancing * (labels != IGNORED).sum()
+        return Score(score.loss + extra, score.correct)
+
+    def materialise(self, module: nn.Module) -> None:
+        if self.deferred:
+            self.deferred.materialise(module)
 
     def blocks(self) -> list[nn.Module]:
-        """The layers in the model's largest ModuleList."""
-        lists = [part for part in self.network.modules() if isinstance(part, nn.ModuleList)]
-        layers = max(lists, key=_weights, default=nn.ModuleList())
+        layers = layers_of(self.network)
         # A layer cannot be sharded by itself if it shares weights, or if it has no forward().
         if _weights(layers) < sum(map(_weights, layers)):
             return []
@@ -51,6 +76,19 @@ class HuggingFace(Model):
                 if plan.get(weight.rpartition(".")[0]) not in ("colwise", "rowwise"):
                     return {}
         return plan
+
+
+def layers_of(network: nn.Module) -> nn.ModuleList:
+    """The model's largest ModuleList."""
+    lists = [part for part in network.modules() if isinstance(part, nn.ModuleList)]
+    return max(lists, key=_weights, default=nn.ModuleList())
+
+
+def mask_between_examples(positions: torch.Tensor) -> torch.Tensor:
+    """To add to the attention scores. A token sees the earlier ones of its own example."""
+    example = (positions == 0).cumsum(-1)
+    visible = (example[:, :, None] == example[:, None, :]).tril()
+    return torch.where(visible, 0.0, torch.finfo(torch.float32).min)[:, None]
 
 
 def _weights(module: nn.Module) -> int:

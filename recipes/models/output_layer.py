@@ -39,7 +39,13 @@ class OutputLayer:
             logits = function(logits, *arguments, **options)
         return logits
 
-    def score(self, network: nn.Module, inputs: Batch, labels: torch.Tensor) -> Score:
+    def score(
+        self,
+        network: nn.Module,
+        inputs: Batch,
+        labels: torch.Tensor,
+        on_output: Callable[[Any], None] = lambda output: None,
+    ) -> Score:
         labels = labels.flatten()
         # nonzero() synchronises with the GPU, so call it before the model queues its work.
         targets = (labels != IGNORED).nonzero().flatten()
@@ -51,7 +57,7 @@ class OutputLayer:
             return hidden.new_zeros(len(hidden), 0, layer.out_features)
 
         with _replace_forward(layer, skip):
-            network(**inputs)
+            on_output(network(**inputs))
         (hidden,) = seen
         return chunked_score(
             hidden.flatten(0, -2).index_select(0, targets),

@@ -20,6 +20,7 @@ from .node_group import NodeGroup
 
 BACKENDS = {"cpu": "gloo", "cuda": "nccl"}
 MAX_RANKS = 64
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 # NGC sets this to 1, and older torch then uses TF32 for fp32 whatever the program asks for.
 TF32_OVERRIDE = "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"
 
@@ -72,12 +73,14 @@ def start_fork_server() -> None:
     """Starts the process that CPU ranks fork from. It imports torch in the background."""
     scratch()  # The fork server's socket goes there.
     multiprocessing.set_forkserver_preload([f"{__package__}.preload"])
-    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)  # So the fork server ignores Ctrl-C.
+    # It must outlive a signal to our process group, or every rank would be reported as dead.
+    handlers = {number: signal.signal(number, signal.SIG_IGN) for number in STOP_SIGNALS}
     try:
         with _environment({"CUDA_VISIBLE_DEVICES": "", TF32_OVERRIDE: "0"}):
             multiprocessing.forkserver.ensure_running()
     finally:
-        signal.signal(signal.SIGINT, handler)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
 
 
 @contextmanager
@@ -149,7 +152,8 @@ def _run_rank(
     entry: str, variables: dict[str, str], pipe: Connection, arguments: tuple[object, ...]
 ) -> None:
     os.setsid()  # Its own process group, so that killing it also kills its workers.
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_DFL)
     os.environ.update(variables)
     multiprocessing.set_start_method(None, force=True)  # As in a process that torchrun started.
     threading.Thread(target=_exit_with_parent, daemon=True).start()

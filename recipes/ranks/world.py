@@ -58,15 +58,20 @@ class World:
 
     def on_first_rank(self, work: Callable[[], T]) -> T:
         """Gives every rank the result, or the error, of work that rank 0 does alone."""
+        return cast(T, self.on_every_rank(work if self.rank == 0 else lambda: None)[0])
+
+    def on_every_rank(self, work: Callable[[], T]) -> list[T]:
+        """Gives every rank all the results, or the first error, however long the work takes."""
         with ThreadPoolExecutor(1) as pool:
-            task = pool.submit(_outcome, work if self.rank == 0 else lambda: None)
-            outcome = None
-            while outcome is None:  # Polling keeps the waiting ranks from timing out.
-                outcome = self.gather(task.result() if wait([task], timeout=5).done else None)[0]
-        error, result = outcome
-        if error:
-            raise error
-        return cast(T, result)
+            task = pool.submit(_outcome, work)
+            while True:  # Polling keeps the waiting ranks from timing out.
+                answers = self.gather(task.result() if wait([task], timeout=5).done else None)
+                outcomes = [answer for answer in answers if answer]
+                for error, _ in outcomes:
+                    if error:
+                        raise error
+                if len(outcomes) == self.size:
+                    return [cast(T, result) for _, result in outcomes]
 
     def barrier(self) -> None:
         self.sum(torch.zeros(1, device=self.device)).item()

@@ -22,7 +22,7 @@ INSTALLED_NAME = "kiln_recipes"
 
 def discover() -> list[Recipe]:
     found: dict[str, Recipe] = {}
-    for folder in _folders():
+    for folder in folders():
         for path in sorted(folder.glob("[!_.]*.py")):
             for recipe in _read_own(path) if folder == WORKSPACE else read(path):
                 while recipe.name in found:
@@ -50,13 +50,13 @@ def load(recipe: Recipe) -> Body:
         if PACKAGE != INSTALLED_NAME and _ALIAS not in sys.meta_path:
             sys.meta_path.insert(0, _ALIAS)
         # Each folder is a package, so that `from ._helper import x` works in it.
-        package = f"kiln_workspace_{_folders().index(folder)}"
+        package = f"kiln_workspace_{folders().index(folder)}"
         sys.modules.setdefault(package, ModuleType(package)).__path__ = [str(folder)]
     body: Body = getattr(importlib.import_module(f"{package}.{recipe.path.stem}"), recipe.function)
     return body
 
 
-def _folders() -> list[Path]:
+def folders() -> list[Path]:
     extra = [Path(entry) for entry in os.getenv("KILN_RECIPES_PATH", "").split(os.pathsep) if entry]
     for folder in extra:
         if not folder.is_dir():

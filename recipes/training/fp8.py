@@ -35,12 +35,16 @@ def convert(model: Model, device: torch.device) -> None:
         raise NotRun(f"fp8 needs nn.Linear layers whose sizes are multiples of {multiple}")
     linear = _padding_linear(multiple)
     for parent, name, plain in targets:
+        place = "meta" if plain.weight.is_meta else device
         layer = linear(
-            plain.in_features, plain.out_features, bias=plain.bias is not None, device=device
+            plain.in_features, plain.out_features, bias=plain.bias is not None, device=place
         )
         with torch.no_grad():
             for key, weight in plain.named_parameters():
-                getattr(layer, key).copy_(weight)
+                if weight.is_meta:  # Its values are filed under this very object.
+                    setattr(layer, key, weight)
+                else:
+                    getattr(layer, key).copy_(weight)
         setattr(parent, name, layer)
 
 

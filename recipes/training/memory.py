@@ -17,6 +17,11 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
+def whole(tensor: torch.Tensor) -> torch.Tensor:
+    """All ranks' parts of a distributed tensor together, or the tensor itself."""
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
 def bytes_held(values: Iterable[object]) -> int:
     """Counts storage, not shapes: a shard that is a view of the full tensor saves no memory."""
     tensors = (local(value.detach()) for value in values if isinstance(value, torch.Tensor))

@@ -22,6 +22,8 @@ class Optimization:
     schedule: str = "constant"
     warmup: int = 0
     steps: int = 1
+    decay_norms: bool = True
+    """Whether weight decay applies to norms and biases too."""
 
     def rate_at(self, steps_done: int) -> float:
         if steps_done < self.warmup:

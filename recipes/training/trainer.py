@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ..models.base import Batch, Model, count_targets
+from ..models.base import Batch, Model, OwnRows, count_targets
 from ..ranks.world import World
 from . import strategies
 from .optimization import Optimization
@@ -19,10 +19,11 @@ class Step:
     """Before clipping."""
     learning_rate: float
     seconds: float
+    targets: int = 0
 
 
 class Trainer:
-    """Every rank is given the whole batch and takes its own rows.
+    """Every rank is given the whole batch and takes its own rows, or is given its `OwnRows`.
 
     The loss is the mean over the whole batch's targets. So it does not depend on the number of
     ranks or on accumulation, even where rows have different numbers of targets.
@@ -51,14 +52,15 @@ class Trainer:
         torch.manual_seed(hash((self.seed, self.steps_done, strategy.data_rank)) % 2**32)
         strategy.module.train()
         micro_batches = _split(self._own_rows(batch), self.optimization.accumulation)
-        weight = strategy.data_ranks / max(1, count_targets(batch))
+        targets = self.total(count_targets(batch), batch)
+        weight = strategy.data_ranks / max(1, targets)
         loss = strategy.accumulate(micro_batches, weight)
         rate = self.optimization.rate_at(self.steps_done)
         with torch.profiler.record_function("update"):
             norm = strategy.update(rate)
         self.steps_done += 1
         mean = float(self.world.sum(loss)) * weight / self.world.size
-        return Step(mean, norm, rate, time.perf_counter() - start)
+        return Step(mean, norm, rate, time.perf_counter() - start, targets)
 
     @torch.no_grad()
     def evaluate(self, batch: Batch) -> tuple[float, float]:
@@ -73,9 +75,17 @@ class Trainer:
         loss, correct = self.world.sum(totals) * self.strategy.data_ranks / self.world.size
         return float(loss), float(correct)
 
+    def total(self, count: int, batch: Batch) -> int:
+        """The count for the whole batch, given that for the rows in `batch`."""
+        if not isinstance(batch, OwnRows):
+            return count
+        summed = self.world.sum(torch.tensor([count], device=self.world.device))
+        return int(summed) * self.strategy.data_ranks // self.world.size
+
     def _own_rows(self, batch: Batch) -> Batch:
-        rows = _split(batch, self.strategy.data_ranks)[self.strategy.data_rank]
-        return {name: tensor.to(self.world.device) for name, tensor in rows.items()}
+        if not isinstance(batch, OwnRows):
+            batch = _split(batch, self.strategy.data_ranks)[self.strategy.data_rank]
+        return {name: tensor.to(self.world.device) for name, tensor in batch.items()}
 
 
 def _split(batch: Batch, count: int) -> list[Batch]:

@@ -92,7 +92,7 @@ BROKEN = [
     ("a.jsonl", '{"text": "a", "label": [1, 2]}', "a.jsonl:1: the label is [1, 2]"),
     ("a.jsonl", '{"text": "a", "label": NaN}', "a.jsonl:1: 'label' is empty"),
     ("a.jsonl", '{"text": "\\ud800", "label": 1}', "a.jsonl:1: the text holds '\\ud800'"),
-    ("a.json", '[{"text": "a", "label": 1}]', "a.json:1: not a JSON object"),
+    ("a.json", '[{"text": "a", "label": 1}, "b"]', "a.json:2: not a JSON object"),
     ("a.parquet", "not parquet", "a.parquet: cannot be read as Parquet"),
     ("a.xlsx", "PK", "a.xlsx: the name must end in one of"),
 ]

@@ -36,7 +36,7 @@ REFUSALS = {
     "encoder": "bert sees the tokens that it should predict",
     "no-tokenizer": "Name one with --tokenizer",
     "no-plan": "no plan of column and row splits",
-    "no-stages": "cannot be cut into pipeline stages",
+    "no-stages": "pipeline takes no transformers model",
     "no-gpu": "tf32 needs a GPU",
     "diverging": "training diverged at step",
 }

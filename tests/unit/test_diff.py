@@ -11,7 +11,14 @@ from torchkiln.formats.results import Packages
 def snapshot(apt, speeds, **sizes):
     results = results_on(name="speed", series={"matmul_tflops": speeds})
     layers = [{"title": f"pip {name}", "bytes": size} for name, size in sizes.items()]
-    packages = Packages(python={}, unlocked={}, apt_added={}, apt=apt, sizes=sizes, layers=layers)
+    packages = Packages(
+        python={},
+        unlocked={},
+        apt_added={},
+        apt=apt,
+        details={"python_bytes": sizes},
+        layers=layers,
+    )
     return Snapshot({}, {}).with_image(SimpleNamespace(env={}), packages, results)
 
 

@@ -90,13 +90,14 @@ def recipe_files(workspace: Path) -> dict[str, Path]:
         for file in sorted(bundled.RECIPES.rglob("*"))
         if file.is_file() and "__pycache__" not in file.parts and not file.name.startswith(".")
     }
-    return files | {f"workspace/{file.name}": file for file in workspace_recipes(workspace)}
+    own = [*workspace_recipes(workspace), *workspace_recipes(workspace, "library/[!.]*.y*ml")]
+    return files | {f"workspace/{file.relative_to(workspace / 'recipes')}": file for file in own}
 
 
-def workspace_recipes(workspace: Path) -> list[Path]:
+def workspace_recipes(workspace: Path, pattern: str = "*.py") -> list[Path]:
     folder = workspace / "recipes"
     is_bundled = (folder / "__main__.py").exists()  # in a checkout of torchkiln
-    return [] if is_bundled else sorted(folder.glob("*.py"))
+    return [] if is_bundled else sorted(folder.glob(pattern))
 
 
 def _cuda_identity(plan: Plan, step: LockedStep, package: LockedPackage) -> object:

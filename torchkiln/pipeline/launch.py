@@ -55,7 +55,11 @@ def job_for(launcher: Launcher, options: LaunchOptions, verified: Verified) -> J
         read_only=False,
         nodes=options.nodes,
         gpus_per_node=gpus,
-        env={"PYTHONUNBUFFERED": "1", **options.env},  # or a script's prints would come late
+        env={
+            "PYTHONUNBUFFERED": "1",  # or a script's prints would come late
+            "TORCHKILN_IMAGE_REF": str(verified.reference),  # an image cannot know its own digest
+            **options.env,
+        },
         mounts=options.mounts,
         workdir=options.workdir or config.runtime.get("WorkingDir", ""),
         online=True,

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from dataclasses import replace
+from math import inf
 from multiprocessing.connection import wait
 from pathlib import Path
 
@@ -15,102 +16,117 @@ from ... import machine
 from ...errors import EXPECTED, BadInput, Failed
 from ...files import make_folder
 from ...ranks import cluster, launch
+from ...ranks.launch import STOP_SIGNALS
 from ...ranks.node_group import POLL_SECONDS, NodeGroup, run_on_each_node
-from ...ranks.nodes import Nodes
-from ...training.strategies import STRATEGIES
-from . import record
+from . import folder, options, record
 from .config import Config, from_values
+from .data import store
 from .data.rows import read_rows
-from .request import STOP_SIGNALS, JobRequest
+from .estimate import GIB, Hardware
+from .options import Values
+from .placement import check_libraries, place, with_launcher_ranks
+from .request import JobRequest
 
-# With --from-record, giving the option on the left discards the recorded value on the right.
-SUPERSEDES = {"epochs": "steps", "model": "revision", "device": "ranks"}
 UNDER_NSYS = "KILN_UNDER_NSYS"
 GRACE_SECONDS = 1.0
 EXIT_SECONDS = 60
+USUAL_GPUS_PER_HOST = 8
 
 
 def train(arguments: argparse.Namespace) -> int:
-    variables = cluster.rank_variables(os.environ)
-    if arguments.profile == "nsys" and UNDER_NSYS not in os.environ:
+    variables, given = cluster.rank_variables(os.environ), options.given(arguments)
+    repeated = record.read(arguments.from_record) if arguments.from_record else None
+    if arguments.dry_run:
+        return _dry_run(options.stretches(repeated, given)[-1].options, arguments.gpu_memory)
+    if arguments.gpu_memory:
+        raise BadInput("--gpu-memory is for planning. Give --dry-run too, or leave it out.")
+    if "out" not in given:
+        raise BadInput("--out is missing. Name a folder for the run.")
+    out = Path(given["out"]).absolute()
+    if given.get("profile") == "nsys" and UNDER_NSYS not in os.environ:
         node = f"node{os.environ['PET_NODE_RANK']}" if "PET_NODE_RANK" in os.environ else "run"
-        name = f"rank{variables['RANK']}" if variables else node
-        _restart_under_nsys(arguments.out.absolute() / "profile", name)
-    return run_on_each_node(lambda group: _train(arguments, variables, group))
+        _restart_under_nsys(out / "profile", f"rank{variables['RANK']}" if variables else node)
+    return run_on_each_node(lambda group: _train(given, repeated, out, variables, group))
 
 
 def _train(
-    arguments: argparse.Namespace, variables: dict[str, str] | None, group: NodeGroup
+    given: Values,
+    repeated: record.Record | None,
+    out: Path,
+    variables: dict[str, str] | None,
+    group: NodeGroup,
 ) -> int:
-    given = vars(arguments)
-    repeated_record = record.read(arguments.from_record) if arguments.from_record else None
-    stale = {name: None for option, name in SUPERSEDES.items() if option in given}
-    config = from_values((repeated_record["config"] if repeated_record else {}) | stale | given)
-    for file in (*config.data, *config.eval_data):
-        next(read_rows([file], config))  # Most mistakes show in the first row: refuse at once.
-    out = arguments.out.absolute()
+    saved = folder.steps_saved(out)
+    stretches = [one for one in options.stretches(repeated, given) if (one.until or inf) > saved]
+    configs = [from_values(stretch.options) for stretch in stretches]
+    _read_first_rows(folder.continued(configs[0], folder.begun(out)))
     make_folder(out)
     if group.nodes.count > 1:
         _check_shared(out, group)
-
-    if variables:
-        started = int(variables["WORLD_SIZE"])
-        if given.get("ranks", started) != started:
-            raise BadInput(f"--ranks is {config.ranks}, but {started} were started. Leave it out.")
-        config = replace(config, ranks=started)
-    here = machine.Machine() if config.device == "cpu" else machine.probe()
-    if failure := here.gpu_failure():
-        raise Failed(failure)
-    if config.device == "cuda":
-        here.require_gpus()
-    gpus = len(here.gpus) if variables else group.nodes.gpus_to_use(len(here.gpus))
-    config = place(
-        _with_launcher_ranks(config, gpus, group.nodes), gpus * group.nodes.count, not variables
-    )
-    for library in ("transformers", STRATEGIES[config.strategy or ""].library):
-        if library and not machine.installed(library):
-            raise BadInput(
-                f"this run needs {library}, which is not installed. Add it to the image."
-            )
-
-    request = JobRequest(config, out, arguments.profile, repeated_record, gpus)
+    if variables and given.get("ranks", started := int(variables["WORLD_SIZE"])) != started:
+        raise BadInput(f"--ranks is {given['ranks']}, but {started} were started. Leave it out.")
+    requests = []
+    for config, stretch in zip(configs, stretches, strict=True):
+        config, gpus = _placed(config, variables, group)
+        requests.append(
+            JobRequest(config, out, given.get("profile"), repeated, gpus, stretch.until)
+        )
     if not variables:
-        return _start_ranks(request, group)
+        return next(filter(None, (_start_ranks(request, group) for request in requests)), 0)
     os.environ.update(variables | {launch.TF32_OVERRIDE: "0"})
-    if config.device == "cpu":
+    if requests[0].config.device == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     from . import rank
 
-    return rank.run(request)
+    return rank.run(*requests)
 
 
-def place(config: Config, gpus: int, own_ranks: bool) -> Config:
-    """Fills in device, ranks and strategy, and refuses what cannot work."""
-    device = config.device or ("cuda" if gpus else "cpu")
-    asked = STRATEGIES.get(config.strategy or "")
-    if asked is None or asked.one_process:
-        ranks = config.ranks or (gpus if device == "cuda" and asked is None else 1)
+def _placed(
+    config: Config, variables: dict[str, str] | None, group: NodeGroup
+) -> tuple[Config, int]:
+    """The config with its ranks, and how many of this node's GPUs the run may use."""
+    if variables:
+        config = replace(config, ranks=int(variables["WORLD_SIZE"]))
+    here = _machine_for(config)
+    if config.device == "cuda":
+        here.require_gpus()
+    gpus = len(here.gpus) if variables else group.nodes.gpus_to_use(len(here.gpus))
+    config = with_launcher_ranks(config, gpus, group.nodes)
+    check_libraries(config := place(config, gpus * group.nodes.count, not variables))
+    return config, gpus
+
+
+def _machine_for(config: Config) -> machine.Machine:
+    here = machine.Machine() if config.device == "cpu" else machine.probe()
+    if failure := here.gpu_failure():
+        raise Failed(failure)
+    return here
+
+
+def _read_first_rows(config: Config) -> None:
+    """Most mistakes show in the first row, so they are refused at once."""
+    for name in (*config.data, *config.eval_data):
+        if not store.read_about(Path(name), store.PLAN):
+            next(read_rows([name], config), None)
+
+
+def _dry_run(values: Values, gpu_memory: float | None) -> int:
+    config = from_values(values, required=["model"])
+    if gpu_memory:
+        config = place(replace(config, device="cuda"), config.ranks or 1, own_ranks=False)
+        hardware = Hardware(USUAL_GPUS_PER_HOST, None, int(gpu_memory * GIB))
     else:
-        ranks = config.ranks or (gpus if device == "cuda" else max(2, asked.min_ranks))
-    name = config.strategy or ("ddp" if ranks > 1 else "single")
-    strategy = STRATEGIES[name]
-    if strategy.one_process and ranks > 1:
-        raise BadInput(f"--strategy {name} is one process, not {ranks}. Use ddp or fsdp.")
-    if ranks < strategy.min_ranks:
-        raise BadInput(f"--strategy {name} needs {strategy.min_ranks} ranks, and has {ranks}.")
-    if own_ranks and device == "cuda" and ranks > gpus:
-        raise BadInput(f"--ranks is {ranks}, and each needs a GPU: torch sees {gpus}.")
-    if config.precision == "fp8" and (config.activation_checkpointing or not strategy.fp8):
-        other = "--activation-checkpointing" if strategy.fp8 else f"--strategy {name}"
-        raise BadInput(f"Transformer Engine's layers do not work with {other}. Use bf16.")
-    return replace(config, device=device, ranks=ranks, strategy=name)
+        gpus = _machine_for(config).gpus
+        config = place(config, max(len(gpus), config.device == "cuda"), own_ranks=False)
+        size = min((gpu.memory_mib * 2**20 for gpu in gpus), default=None)
+        per_host = launch.MAX_RANKS if config.device == "cpu" else len(gpus) or USUAL_GPUS_PER_HOST
+        is_here = config.device == "cpu" or gpus
+        hardware = Hardware(per_host, machine.memory_bytes() if is_here else None, size)
+    check_libraries(config)
+    from .planning import dry_run
 
-
-def _with_launcher_ranks(config: Config, gpus: int, nodes: Nodes) -> Config:
-    """Sets the number of ranks from the PET_ variables, unless they describe a single process."""
-    if nodes.count == 1 and (gpus or nodes.processes in (None, 1)):
-        return config
-    return replace(config, ranks=config.ranks or nodes.count * (gpus or nodes.processes or 1))
+    print(dry_run(config, hardware))
+    return 0
 
 
 def _check_shared(out: Path, group: NodeGroup) -> None:

@@ -3,32 +3,36 @@
 import math
 import signal
 import sys
+import time
 from contextlib import ExitStack, closing
-from dataclasses import replace
+from dataclasses import asdict
 
 import torch
 import transformers
 
 from ... import machine
 from ...errors import BadInput, Failed, NotRun
-from ...models.base import count_targets
+from ...models.base import Batch, count_targets
+from ...ranks.launch import STOP_SIGNALS
 from ...ranks.world import World
 from ...training import checkpoint
 from ...training.optimization import Optimization
 from ...training.precision import fastest_mixed
+from ...training.strategies import STRATEGIES
 from ...training.trainer import Trainer
-from . import folder, record
+from . import estimate, folder, planning, record
 from .data.batches import Batches
-from .data.labels import in_class_order
-from .data.prepare import describe, prepare
-from .data.store import TokenStore
+from .data.summary import summarise
+from .export import Export
+from .inputs import Inputs
 from .metrics import Metrics
 from .profiling import Profiler
-from .request import STOP_SIGNALS, JobRequest
+from .request import JobRequest
 from .source import ModelSource
 
 # fp16 skips a step that overflows and halves its loss scale. This many in a row is divergence.
 MAX_OVERFLOWS_IN_A_ROW = 30
+MAX_EXPONENT = 700
 
 
 class Job:
@@ -38,63 +42,85 @@ class Job:
         self.metrics: Metrics | None = None
         if world.rank > 0:
             transformers.logging.set_verbosity_error()
-        self.resume_from = world.on_first_rank(
-            lambda: checkpoint.latest(self.out / folder.CHECKPOINTS)
+        self.resume_from, self.earlier = world.on_first_rank(
+            lambda: (checkpoint.latest(self.out / folder.CHECKPOINTS), folder.begun(self.out))
         )
-        self.source = ModelSource(request.config)
-        self.config = config = replace(
-            request.config,
-            revision=self.source.revision,
-            sequence_length=self.source.sequence_length(),
-            precision=request.config.precision
-            or (fastest_mixed(world.device) if world.on_gpu else "fp32"),
-        )
-        self.data, self.eval_data = world.on_first_rank(self._check_data)
-        stores = world.on_first_rank(self._tokenise)
-        self.classes = in_class_order(stores[0].about["labels"], self.source.trained_labels())
+        config = folder.continued(request.config, self.earlier)
+        self.source = ModelSource(config)
+        config = planning.settled(config, self.source, fastest_mixed(world.device))
+        self.inputs = Inputs(request, config, self.earlier, self.source, world)
+        self.config = config = self.inputs.config
+        hardware = planning.hardware_of(world)
+        # Tokenising can take hours, so a model that cannot fit is refused before it.
+        estimate.require_room(planning.size_of(self.source, []), config, hardware)
+        stores, self.classes = self.inputs.tokenise()
         self.batches, *self.evaluations = (
             Batches(store, config, self.source.tokenizer, self.classes) for store in stores
         )
+        world.on_first_rank(self._show_data)
+        self._say(estimate.describe(planning.size_of(self.source, self.classes), config, hardware))
         self.steps = config.steps or config.epochs * self.batches.steps_per_epoch
+        self.sharded = world.size > 1 and STRATEGIES[str(config.strategy)].stage == 3
         self.trainer = self._make_trainer()
 
     def run(self) -> int:
         trainer = self.trainer
+        inputs = self.world.on_first_rank(self.inputs.for_the_record)
         if self.resume_from:
-            checkpoint.load(trainer, self.resume_from)
-            if trainer.steps_done > self.steps:
-                raise BadInput(
-                    f"{self.out} is at step {trainer.steps_done}, beyond the {self.steps} asked "
-                    "for. Ask for more, or choose another --out."
-                )
-            self._say(f"resuming after step {trainer.steps_done} of {self.steps}")
+            self._resume()
         self.saved = trainer.steps_done
         for kind in STOP_SIGNALS:
             signal.signal(kind, lambda number, _: setattr(self, "signal_received", number))
         with ExitStack() as stack:
-            if self.world.rank == 0:
-                self.metrics = stack.enter_context(closing(self._begin_reports()))
+            self.world.on_first_rank(lambda: self._begin_reports(inputs, stack))
             self._train()
-        self._save()
+            self._save()
         if self.stopped_by:
             self._say(f"stopped after step {self.saved}. Run the same command again to resume.")
             return 128 + self.stopped_by
-        self.world.on_first_rank(self._export)
-        self._say(f"exported step {self.saved} to {self.out / folder.EXPORT}")
+        if self.request.until is None:
+            export = Export(self.source, self.classes, self.out / folder.EXPORT)
+            export.write(trainer, self.world.size if self.sharded else 1)
+            self._say(f"exported step {self.saved} to {self.out / folder.EXPORT}")
         return 0
 
+    def _show_data(self) -> None:
+        self._say(summarise("data", self.batches))
+        for batches in self.evaluations:
+            self._say(summarise("eval data", batches))
+
+    def _resume(self) -> None:
+        assert self.resume_from, "only a run with a checkpoint resumes"
+        checkpoint.load(self.trainer, self.resume_from)
+        done = self.trainer.steps_done
+        if done > self.steps:
+            raise BadInput(
+                f"{self.out} is at step {done}, beyond the {self.steps} asked "
+                "for. Ask for more, or choose another --out."
+            )
+        if done == self.steps and self.earlier:
+            record.check_nothing_to_change(self.earlier, self.config, done, self.out)
+        self._say(f"resuming after step {done} of {self.steps}")
+
     def _train(self) -> None:
-        steps = range(self.trainer.steps_done, self.steps)
+        strategy = self.trainer.strategy
+        steps = range(self.trainer.steps_done, min(self.steps, self.request.until or self.steps))
         self._evaluate()  # A resumed run may still owe its last step's evaluation.
-        with closing(Profiler(self.request.profile, self.world, self.out, steps)) as profiler:
-            for number in steps:
+        with (
+            closing(Profiler(self.request.profile, self.world, self.out, steps)) as profiler,
+            closing(self.batches.ahead(steps, strategy.data_rank, strategy.data_ranks)) as batches,
+        ):
+            self.step_began = time.perf_counter()
+            for number, batch in zip(steps, batches, strict=True):
                 if self._must_stop():
                     return
                 with profiler.step(number):
-                    self._step(number)
+                    self._step(number, batch)
+                paused = time.perf_counter()
                 if (number + 1) % self.config.checkpoint_every == 0 or number == steps[-1]:
                     self._save()
                 self._evaluate()
+                self.step_began += time.perf_counter() - paused
 
     def _must_stop(self) -> bool:
         """Ranks must agree: a signal may reach only one, or reach them at different steps."""
@@ -106,16 +132,21 @@ class Job:
             checkpoint.save(self.trainer, self.out / folder.CHECKPOINTS)
             self.saved = self.trainer.steps_done
 
-    def _step(self, number: int) -> None:
-        batch = self.batches.for_step(number)
+    def _step(self, number: int, batch: Batch) -> None:
         step = self.trainer.step(batch)
+        tokens = self.trainer.total(batch["input_ids"].numel(), batch)
+        balancing = self._balancing_loss() if self.config.balancing_loss else {}
+        # From the end of one step to the end of the next, so waiting for data and reports count.
+        began, self.step_began = self.step_began, time.perf_counter()
         self._report(
             "train",
             loss=step.loss,
             gradient_norm=step.gradient_norm,
             learning_rate=step.learning_rate,
-            tokens_per_s=batch["input_ids"].numel() / step.seconds,
+            tokens_per_s=tokens / (self.step_began - began),
+            targets_per_s=step.targets / (self.step_began - began),
             epoch=(number + 1) / self.batches.steps_per_epoch,
+            **balancing,
         )
         self.bad_steps = 0 if math.isfinite(step.gradient_norm) else self.bad_steps + 1
         if self.bad_steps > (MAX_OVERFLOWS_IN_A_ROW if self.config.precision == "fp16" else 0):
@@ -124,37 +155,29 @@ class Job:
                 f"gradient norm {step.gradient_norm}. Lower --learning-rate, or add --warmup."
             )
 
+    def _balancing_loss(self) -> dict[str, float]:
+        mean = torch.stack(self.model.balancing_losses).mean()
+        self.model.balancing_losses.clear()
+        return {"balancing_loss": float(self.world.sum(mean)) / self.world.size}
+
     def _evaluation_due(self) -> bool:
         done, every = self.trainer.steps_done, self.config.eval_every or self.steps
         return bool(self.evaluations and done and (done % every == 0 or done == self.steps))
 
     def _evaluate(self) -> None:
+        trainer, strategy = self.trainer, self.trainer.strategy
         for batches in self.evaluations if self._evaluation_due() else ():
             totals = torch.zeros(3, dtype=torch.float64)
-            for batch in batches.in_order():
+            for batch in batches.in_order(strategy.data_rank, strategy.data_ranks):
                 if self._must_stop():
                     return
-                totals += torch.tensor([*self.trainer.evaluate(batch), count_targets(batch)])
+                targets = trainer.total(count_targets(batch), batch)
+                totals += torch.tensor([*trainer.evaluate(batch), targets])
             loss, accuracy, _ = (totals / totals[-1]).tolist()
-            self._report("eval", loss=loss, accuracy=accuracy)
-
-    def _check_data(self) -> tuple[record.Files, record.Files]:
-        data, repeated_record = describe(self.config.data), self.request.repeated_record
-        if repeated_record:
-            record.check_same_data(repeated_record, data, "Point --data at the original.")
-            if repeated_record["image"].get("inputs") != record.image()["inputs"]:
-                self._say("the recorded run had another image, so its numbers may differ")
-        if self.resume_from:
-            record.check_resumable(record.read(self.out), self.config, data, self.out)
-        return data, describe(self.config.eval_data)
-
-    def _tokenise(self) -> list[TokenStore]:
-        root, config, tokenizer = self.out / folder.TOKENS, self.config, self.source.tokenizer
-        store = prepare(root / "train", self.data, config, tokenizer)
-        if not self.eval_data:
-            return [store]
-        labels = store.about["labels"]
-        return [store, prepare(root / "eval", self.eval_data, config, tokenizer, labels)]
+            values = {"loss": loss, "accuracy": accuracy}
+            if self.config.task != "classification":
+                values["perplexity"] = math.exp(min(loss, MAX_EXPONENT))
+            self._report("eval", **values)
 
     def _make_trainer(self) -> Trainer:
         config = self.config
@@ -164,10 +187,12 @@ class Job:
             config.clip,
             config.accumulation,
             config.schedule,
-            config.warmup,
+            config.warmup_steps(self.steps),
             self.steps,
+            config.decay_norms,
         )
-        model = self.source.for_training(self.classes, self._say)
+        sharing, resumes = self.world if self.sharded else None, bool(self.resume_from)
+        self.model = model = self.source.for_training(self.classes, self._say, sharing, resumes)
         strategy, precision = str(config.strategy), str(config.precision)
         try:
             trainer = Trainer(model, self.world, strategy, precision, optimization, config.seed)
@@ -181,14 +206,14 @@ class Job:
             )
         return trainer
 
-    def _export(self) -> None:
-        if newest := checkpoint.latest(self.out / folder.CHECKPOINTS):
-            self.source.export(self.classes, newest, self.out / folder.EXPORT)
-
-    def _begin_reports(self) -> Metrics:
-        done = self.trainer.steps_done
-        record.write(self.out, self.config, self.data, self.eval_data, machine.ask_torch(), done)
-        return Metrics(self.out, done, self.steps, evaluates_first=self._evaluation_due())
+    def _begin_reports(self, inputs: record.Record, stack: ExitStack) -> None:
+        done, config = self.trainer.steps_done, self.config
+        record.write(self.out, config, inputs, machine.ask_torch(), done, self.steps)
+        self.metrics = stack.enter_context(
+            Metrics(
+                self.out, done, self.steps, self._evaluation_due(), config.report_to, asdict(config)
+            )
+        )
 
     def _report(self, kind: str, **values: float) -> None:
         if self.metrics:

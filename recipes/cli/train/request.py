@@ -1,13 +1,10 @@
-"""What the `train` command sends to its ranks: the job to run, and the signals that stop it."""
+"""What the `train` command sends to its ranks."""
 
-import signal
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from .config import Config
-
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
 @dataclass(frozen=True)
@@ -19,3 +16,5 @@ class JobRequest:
     """With --from-record, that run's record. The data must match it."""
     gpu_count: int | None = None
     """How many of a node's GPUs the run may use."""
+    until: int | None = None
+    """The step after which the recorded run went on with other options."""

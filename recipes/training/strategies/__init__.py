@@ -14,25 +14,30 @@ class Entry(NamedTuple):
     min_ranks: int = 1
     library: str | None = None
     fp8: bool = True
+    lora: bool = True
+    stage: int = 0
+    """As ZeRO counts: 1 divides the optimizer's state, 2 the gradients too, and 3 the weights."""
+    any_model: bool = True
+    """If not, it takes only the recipes' own transformer."""
 
 
 STRATEGIES = {
     "single": Entry("base.Strategy", one_process=True),
-    "data-parallel": Entry("replicated.DataParallel", one_process=True, fp8=False),
+    "data-parallel": Entry("replicated.DataParallel", one_process=True, fp8=False, lora=False),
     "ddp": Entry("replicated.Ddp"),
-    "zero": Entry("replicated.Zero"),
-    "fairscale": Entry("replicated.Fairscale", library="fairscale"),
-    "deepspeed1": Entry("deepspeed.Stage1", library="deepspeed"),
-    "deepspeed2": Entry("deepspeed.Stage2", library="deepspeed"),
-    "deepspeed3": Entry("deepspeed.Stage3", library="deepspeed"),
-    "fsdp": Entry("sharded.newest"),
-    "fsdp1": Entry("sharded.Fsdp1"),
-    "fsdp2": Entry("sharded.Fsdp2"),
-    "hybrid": Entry("sharded.newest_hybrid", min_ranks=4),
-    "tensor": Entry("tensor.Tensor", min_ranks=2, fp8=False),
-    "fsdp-tensor": Entry("tensor.FsdpTensor", min_ranks=4, fp8=False),
-    "pipeline": Entry("pipeline.Pipeline", min_ranks=2),
-    "expert": Entry("expert.Expert", min_ranks=2),
+    "zero": Entry("replicated.Zero", stage=1),
+    "fairscale": Entry("replicated.Fairscale", library="fairscale", stage=1),
+    "deepspeed1": Entry("deepspeed.Stage1", library="deepspeed", lora=False, stage=1),
+    "deepspeed2": Entry("deepspeed.Stage2", library="deepspeed", lora=False, stage=2),
+    "deepspeed3": Entry("deepspeed.Stage3", library="deepspeed", lora=False, stage=3),
+    "fsdp": Entry("sharded.newest", stage=3),
+    "fsdp1": Entry("sharded.Fsdp1", stage=3),
+    "fsdp2": Entry("sharded.Fsdp2", stage=3),
+    "hybrid": Entry("sharded.newest_hybrid", min_ranks=4, stage=3),
+    "tensor": Entry("tensor.Tensor", min_ranks=2, fp8=False, lora=False, stage=3),
+    "fsdp-tensor": Entry("tensor.FsdpTensor", min_ranks=4, fp8=False, lora=False, stage=3),
+    "pipeline": Entry("pipeline.Pipeline", min_ranks=2, any_model=False),
+    "expert": Entry("expert.Expert", min_ranks=2, any_model=False),
 }
 
 

@@ -14,7 +14,7 @@ from ...models.base import Batch, Model, Score
 from ...ranks.world import World
 from .. import storage
 from ..kernels import has_fused_adamw, multiply, sum_of_squares
-from ..memory import Footprint, bytes_held, local
+from ..memory import Footprint, bytes_held, local, whole
 from ..optimization import Optimization
 from ..precision import Precision
 
@@ -30,15 +30,37 @@ class Strategy:
         # Ranks with the same `data_rank` work on the same rows.
         self.data_rank, self.data_ranks = world.rank, world.size
         self.scaler = precision.scaler(world.device)
+        # Noted first, because some strategies flatten the weights.
+        self.norms_and_biases = {
+            name
+            for name, weight in model.named_parameters()
+            if weight.ndim < 2 or name.endswith("bias")
+        }
         self.module = self.parallelise()
         self.optimizer = self.make_optimizer()
 
     def parallelise(self) -> nn.Module:
+        self.model.materialise(self.model)
         return self.model.to(self.world.device)
 
     def make_optimizer(self) -> Any:
         options = self.adamw_options() | self.adamw_kernel()
-        return torch.optim.AdamW(self.module.parameters(), **options)
+        return torch.optim.AdamW(self.parameter_groups(self.module), **options)
+
+    def parameter_groups(self, module: nn.Module) -> list[dict[str, Any]]:
+        trained = [weight for weight in module.parameters() if weight.requires_grad]
+        if self.optimization.decay_norms:
+            return [{"params": trained}]
+        spared = {weight for weight, name in self.names().items() if name in self.norms_and_biases}
+        groups: list[dict[str, Any]] = [
+            {"params": [weight for weight in trained if weight not in spared]},
+            {"params": [weight for weight in trained if weight in spared], "weight_decay": 0.0},
+        ]
+        return [group for group in groups if group["params"]]
+
+    def names(self) -> dict[nn.Parameter, str]:
+        """Each weight's name in the unwrapped model."""
+        return {weight: name for name, weight in self.model.named_parameters()}
 
     def adamw_options(self) -> dict[str, Any]:
         settings = self.optimization
@@ -94,12 +116,17 @@ class Strategy:
         )
 
     def save(self, folder: Path) -> None:
-        storage.save(self.state(), folder, self.world)
+        storage.save(self._without_frozen(self.state()), folder, self.world)
 
     def load(self, folder: Path) -> None:
         state = self.state()
-        storage.load(state, folder, self.world)
+        storage.load(self._without_frozen(state), folder, self.world)
         self.restore(state)
+
+    def whole_weights(self) -> Callable[[str], torch.Tensor]:
+        """A function that gathers one weight, by its name. Every rank must call it alike."""
+        weights = self.state()["model"]
+        return lambda name: whole(weights[name])
 
     def layout(self) -> str:
         """Strategies with the same layout can resume each other's checkpoints."""
@@ -129,6 +156,10 @@ class Strategy:
         for parameter in self.module.parameters():
             if parameter.grad is not None:
                 yield parameter, local(parameter.grad)
+
+    def _without_frozen(self, state: State) -> State:
+        frozen = self.model.frozen
+        return state | {"model": {n: w for n, w in state["model"].items() if n not in frozen}}
 
     @torch.no_grad()
     def _gradient_norm(self) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """DeepSpeed's ZeRO. Its engine does its own casting, scaling, clipping and checkpointing."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,6 @@ from torch import nn
 
 from ...errors import Failed, NotRun
 from ...models.base import Batch, Score
-from .. import storage
 from ..memory import Footprint, bytes_held
 from ..precision import INITIAL_SCALE
 from .base import Strategy
@@ -23,30 +23,32 @@ class Stage1(Strategy):
     module: Any
 
     def parallelise(self) -> nn.Module:
-        model, settings = super().parallelise(), self.optimization
-        half = self.precision.dtype
+        settings, half = self.optimization, self.precision.dtype
         if half not in deepspeed.get_accelerator().supported_dtypes():
             raise NotRun(f"DeepSpeed has no {self.precision.name} on {self.world.device_name}")
-        engine: nn.Module = deepspeed.initialize(
-            model=model,
-            optimizer=torch.optim.AdamW(model.parameters(), **self.adamw_options()),
-            config={
-                "train_micro_batch_size_per_gpu": 1,  # Required, but used only for its logs.
-                "gradient_accumulation_steps": settings.accumulation,
-                "gradient_clipping": settings.clip,
-                "zero_optimization": {
-                    "stage": self.stage,
-                    # By default stage 3 keeps whole every tensor of up to 100,000 values.
-                    "stage3_param_persistence_threshold": 2048,
-                },
-                "bf16": {"enabled": half == torch.bfloat16},
-                "fp16": {
-                    "enabled": half == torch.float16,
-                    "initial_scale_power": int(math.log2(INITIAL_SCALE)),
-                },
-                "steps_per_print": 2**62,
+        config = {
+            "train_micro_batch_size_per_gpu": 1,  # Required, but used only for its logs.
+            "gradient_accumulation_steps": settings.accumulation,
+            "gradient_clipping": settings.clip,
+            "zero_optimization": {
+                "stage": self.stage,
+                # By default stage 3 keeps whole every tensor of up to 100,000 values.
+                "stage3_param_persistence_threshold": 2048,
             },
-        )[0]
+            "bf16": {"enabled": half == torch.bfloat16},
+            "fp16": {
+                "enabled": half == torch.float16,
+                "initial_scale_power": int(math.log2(INITIAL_SCALE)),
+            },
+            "steps_per_print": 2**62,
+        }
+        if any(weight.is_meta for weight in self.model.parameters()):
+            for unit in [*self.model.blocks(), self.model]:
+                self.model.materialise(unit)
+                deepspeed.zero.Init(unit.to(half), config_dict_or_path=config, dtype=half)
+        model = super().parallelise()
+        optimizer = torch.optim.AdamW(self.parameter_groups(model), **self.adamw_options())
+        engine: nn.Module = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
         return engine
 
     def make_optimizer(self) -> Any:
@@ -86,11 +88,14 @@ class Stage1(Strategy):
 
     def save(self, folder: Path) -> None:
         self.module.save_checkpoint(str(folder), tag="deepspeed", save_latest=False)
-        # The weights once more, in the common format, from which a model is exported.
-        weights = dict(self.model.state_dict())
-        for name, parameter in self.model.named_parameters(remove_duplicate=False):
-            weights[name] = safe_get_full_fp32_param(parameter).cpu()
-        storage.save({"model": weights}, folder, self.world)
+
+    def whole_weights(self) -> Callable[[str], torch.Tensor]:
+        weights = dict(self.model.named_parameters(remove_duplicate=False))
+        return lambda name: (
+            safe_get_full_fp32_param(weights[name])
+            if name in weights
+            else self.model.get_buffer(name)
+        )
 
     def load(self, folder: Path) -> None:
         if self.module.load_checkpoint(str(folder), tag="deepspeed")[0] is None:

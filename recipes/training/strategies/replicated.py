@@ -50,7 +50,9 @@ class Zero(Ddp):
         from torch.distributed.optim import ZeroRedundancyOptimizer
 
         options = self.adamw_options() | self.adamw_kernel()
-        return ZeroRedundancyOptimizer(list(self.module.parameters()), torch.optim.AdamW, **options)
+        return ZeroRedundancyOptimizer(
+            self.parameter_groups(self.module), torch.optim.AdamW, **options
+        )
 
     def local_optimizer(self) -> Any:
         return self.optimizer.optim
@@ -61,4 +63,4 @@ class Fairscale(Zero):
         from fairscale.optim import OSS
 
         options = self.adamw_options() | self.adamw_kernel()
-        return OSS(list(self.module.parameters()), torch.optim.AdamW, **options)
+        return OSS(self.parameter_groups(self.module), torch.optim.AdamW, **options)

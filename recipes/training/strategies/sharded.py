@@ -21,7 +21,6 @@ from .base import State, Strategy, without_extra_state
 class Fsdp1(Strategy):
     def parallelise(self) -> nn.Module:
         blocks = set(self.model.blocks())
-        self.names = [name for name, _ in self.model.named_parameters()]
         mixed = fsdp.MixedPrecision(param_dtype=self.precision.dtype, reduce_dtype=torch.float32)
         mesh, kinds = self.mesh(), fsdp.ShardingStrategy
         self.replicas = mesh.size(0) if mesh.ndim == 2 else 1
@@ -33,7 +32,12 @@ class Fsdp1(Strategy):
             device_mesh=mesh,
             device_id=self.world.device,
             use_orig_params=True,
+            param_init_fn=self.model.materialise,
         )
+
+    def names(self) -> dict[nn.Parameter, str]:
+        wrapped = super().names().items()
+        return {weight: name.replace("._fsdp_wrapped_module", "") for weight, name in wrapped}
 
     def mesh(self) -> Any:
         return init_device_mesh(self.world.device.type, (self.world.size,))
@@ -51,8 +55,12 @@ class Fsdp1(Strategy):
     def restore(self, state: State) -> None:
         # Not set_state_dict: in older torch it trips over tied weights.
         wrapper, module, optimizer = fsdp.FullyShardedDataParallel, self.module, self.optimizer
-        (group,) = optimizer.param_groups
-        named = {"state": state["optimizer"], "param_groups": [group | {"params": self.names}]}
+        names = self.names()
+        groups = [
+            group | {"params": [names[weight] for weight in group["params"]]}
+            for group in optimizer.param_groups
+        ]
+        named = {"state": state["optimizer"], "param_groups": groups}
         with wrapper.state_dict_type(module, fsdp.StateDictType.SHARDED_STATE_DICT):
             module.load_state_dict(state["model"], strict=False)
             optimizer.load_state_dict(wrapper.optim_state_dict_to_load(module, optimizer, named))
@@ -66,6 +74,7 @@ class Fsdp2(Strategy):
         policy = fsdp.MixedPrecisionPolicy(self.precision.dtype, reduce_dtype=torch.float32)
         self.units: list[Any] = [*self.model.blocks(), self.model]
         for unit in self.units:
+            self.model.materialise(unit)
             fsdp.fully_shard(unit, mesh=mesh, mp_policy=policy)
         return self.model
 

@@ -45,4 +45,6 @@ def _split(model: Model, mesh: Any) -> None:
         raise NotRun("this model has no plan of column and row splits for tensor parallelism")
     if model.heads % mesh.size():
         raise NotRun(f"{model.heads} attention heads do not divide among {mesh.size()} ranks")
-    parallelize_module(model, mesh, {name: STYLES[how]() for name, how in plan.items()})
+    for name, how in plan.items():
+        model.materialise(model.get_submodule(name))
+        parallelize_module(model, mesh, {name: STYLES[how]()})

@@ -2,72 +2,82 @@
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from ....errors import BadInput
 from ..config import Config
-from .formats import READERS
-from .lines import NOT_TEXT
+from . import chats
+from .columns import TOOLS, Columns
+from .files import expand
+from .formats import reader_of
+from .pieces import Piece
 
 FAILED_CELL = r"NaN|#N/A|#[A-Z/0]+[!?]"
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Row(NamedTuple):
-    place: str
+    place: object
     text: str
     label: str | None
+    second_text: str | None = None
+    chat: chats.Chat | None = None
 
 
 def read_rows(files: Sequence[str], config: Config) -> Iterator[Row]:
-    labelled = config.task == "classification"
-    columns = [config.text_column, config.label_column] if labelled else [config.text_column]
-    for path in map(Path, files):
-        empty = True
-        for number, values in READERS[_kind(path)](path, columns, config.encoding):
-            if all(map(_blank, values)):
-                continue
-            place, empty = f"{path}:{number}", False
-            for column, value in zip(columns, values, strict=True):
-                if _blank(value):
-                    raise BadInput(f"{place}: {column!r} is empty. Fill it, or remove the row.")
-            yield Row(
-                place, _text(values[0], place), _label(values[1], place) if labelled else None
-            )
-        if empty:
-            raise BadInput(f"{path}:1: the file has no rows. Check that it was written in full.")
+    for file in expand(files, config):
+        yield from read_piece(Piece(file), config, Counter())
 
 
-def _kind(path: Path) -> str:
-    if path.is_dir():
-        raise BadInput(f"{path} is a folder. Name the files in it, as in {path}/*.jsonl.")
-    if not path.is_file():
-        raise BadInput(f"{path}: there is no such file. In a container, check that it is mounted.")
-    kind = Path(path.name.lower().removesuffix(".gz")).suffix
-    if kind not in READERS:
-        raise BadInput(f"{path}: the name must end in one of {', '.join(READERS)}. Rename it.")
-    return kind
+def read_piece(piece: Piece, config: Config, counts: Counter[str]) -> Iterator[Row]:
+    """Adds to `counts` the `rows` that it reads, and those that it drops as `empty`."""
+    before = counts["rows"]
+    for place, values in reader_of(Path(piece.path), config)(piece, Columns.of(config), config):
+        counts["rows"] += 1
+        tools = values.pop(TOOLS, None) if config.task == "sft" else None
+        blank = [column for column, value in values.items() if _blank(value)]
+        if len(blank) == len(values):
+            counts["empty"] += 1
+        elif blank:
+            raise BadInput(f"{place}: {blank[0]!r} is empty. Fill it, or remove the row.")
+        elif config.task == "sft":
+            yield Row(place, "", None, chat=chats.parse(list(values.values()), tools, place))
+        else:
+            first, *second = (_text(values[name], place, config) for name in config.text_columns)
+            labelled = config.task == "classification"
+            label = label_of(values[config.label_column], place) if labelled else None
+            yield Row(place, first, label, second[0] if second else None)
+    if counts["rows"] == before and piece == Piece(piece.path):
+        raise BadInput(f"{piece.path}:1: the file has no rows. Check that it was written in full.")
+
+
+def check_characters(text: str, place: object) -> str:
+    if not text.isascii() and (found := _SURROGATE.search(text)):
+        raise BadInput(f"{place}: the text holds {found[0]!a}, an invalid character. Remove it.")
+    return text
+
+
+def label_of(value: object, place: object) -> str:
+    """1, "1" and 1.0 are one label."""
+    if not isinstance(value, str | int | float):
+        raise BadInput(f"{place}: the label is {value!r:.40}. Give each row one word or number.")
+    word = " ".join(unicodedata.normalize("NFKC", check_characters(str(value), place)).split())
+    if re.fullmatch(FAILED_CELL, word):
+        raise BadInput(f"{place}: the label {word!r} marks a missing value. Fill it in.")
+    return re.sub(r"^(-?\d+)\.0$", r"\1", word)
 
 
 def _blank(value: object) -> bool:
     nan = value != value  # How pandas writes a missing value.
-    return value is None or nan or (isinstance(value, str) and not value.strip())
+    return value is None or nan or value == [] or (isinstance(value, str) and not value.strip())
 
 
-def _text(value: object, place: str) -> str:
+def _text(value: object, place: object, config: Config) -> str:
+    if config.rules > 1:
+        chats.refuse_as_text(value, place)
     if not isinstance(value, str):
         raise BadInput(f"{place}: the text is {value!r:.40}, not a string. Check --text-column.")
-    if found := NOT_TEXT.search(value):
-        raise BadInput(f"{place}: the text holds {found[0]!a}, an invalid character. Remove it.")
-    return value
-
-
-def _label(value: object, place: str) -> str:
-    """1, "1" and 1.0 are one label."""
-    if not isinstance(value, str | int | float):
-        raise BadInput(f"{place}: the label is {value!r:.40}. Give each row one word or number.")
-    word = " ".join(unicodedata.normalize("NFKC", _text(str(value), place)).split())
-    if re.fullmatch(FAILED_CELL, word):
-        raise BadInput(f"{place}: the label {word!r} marks a missing value. Fill it in.")
-    return re.sub(r"^(-?\d+)\.0$", r"\1", word)
+    return check_characters(value, place)

@@ -41,8 +41,8 @@ def attempt(options, world):
 
     out = Path(options["out"])
     out.mkdir(exist_ok=True)
-    config = place(from_values(options | {"ranks": world.size}), len(world.gpus), own_ranks=True)
     try:
+        config = place(from_values(options | {"ranks": world.size}), len(world.gpus), own_ranks=True)
         # Chunks so small that even a tiny batch has several, and a short last one.
         with (
             patch.object(Trainer, "step", interrupted),

@@ -1,0 +1,40 @@
+"""Settles what a run's options leave open, and sizes its model, before any weight is loaded."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from ... import machine
+from ...models.huggingface import HuggingFace
+from ...ranks.world import World
+from . import estimate
+from .config import Config
+from .estimate import Hardware, Size
+from .source import ModelSource
+
+
+def settled(config: Config, source: ModelSource, mixed_precision: str) -> Config:
+    return replace(
+        config,
+        revision=source.revision,
+        sequence_length=source.sequence_length(),
+        precision=config.precision or ("fp32" if config.device == "cpu" else mixed_precision),
+    )
+
+
+def size_of(source: ModelSource, classes: Sequence[str]) -> Size:
+    source.adapt(network := source.empty(classes))
+    return Size.of(HuggingFace(network))
+
+
+def hardware_of(world: World) -> Hardware:
+    """That of the smallest host and GPU, so that all ranks come to the same verdict."""
+    gpu = torch.cuda.get_device_properties(world.device).total_memory if world.on_gpu else 0
+    hosts, gpus = zip(*world.gather((machine.memory_bytes(), gpu)), strict=True)
+    return Hardware(world.size // world.nodes, min(hosts), min(gpus))
+
+
+def dry_run(config: Config, hardware: Hardware) -> str:
+    source = ModelSource(config)
+    return estimate.describe(size_of(source, []), settled(config, source, "bf16"), hardware)

@@ -1,0 +1,97 @@
+"""Synthetic chats, a small Llama, and the plainest way to fine-tune the one on the other."""
+
+import random
+from collections.abc import Iterable
+from typing import Any
+
+import tokenizers
+import torch
+import torch.nn.functional as F
+import transformers
+
+from ..models.base import IGNORED, Batch
+from ..training.chat import ChatEncoder, Conversation
+from ..training.memory import Footprint
+from ..training.packing import collate, pack
+from ..training.trainer import Step
+from .parity import STEPS, Run
+
+SPECIAL = ["<end>", "<user>", "<assistant>"]
+WORDS = [f"w{number}" for number in range(61)]
+NUMBERS = {word: number for number, word in enumerate([*SPECIAL, *WORDS])}
+# Like most, it does not mark the assistant's turns.
+TEMPLATE = (
+    "{% for m in messages %}<{{ m.role }}> {{ m.content }} <end> {% endfor %}"
+    "{% if add_generation_prompt %}<assistant> {% endif %}"
+)
+LENGTH, CHATS_PER_RANK, LEARNING_RATE = 32, 5, 2e-3
+
+
+def llama() -> Any:
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(
+        vocab_size=len(NUMBERS),
+        hidden_size=64,
+        intermediate_size=128,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        initializer_range=0.1,  # So that what a token attends to shows in the loss.
+        tie_word_embeddings=True,
+        use_cache=False,
+    )
+    return transformers.LlamaForCausalLM(config)
+
+
+def chats(step: int, ranks: int) -> list[Conversation]:
+    """Of one or two exchanges, so they differ in length and in their number of targets."""
+    draw = random.Random(step)
+    return [
+        Conversation(
+            [
+                {"role": role, "content": " ".join(draw.choices(WORDS, k=draw.randint(2, 5)))}
+                for role in ["user", "assistant"] * draw.randint(1, 2)
+            ]
+        )
+        for _ in range(CHATS_PER_RANK * ranks)
+    ]
+
+
+def packed(step: int, ranks: int) -> Batch:
+    """As `recipes train --task sft --packing` makes it."""
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(NUMBERS, "<end>"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    encoder = ChatEncoder(
+        transformers.PreTrainedTokenizerFast(
+            tokenizer_object=backend, eos_token="<end>", chat_template=TEMPLATE
+        )
+    )
+    examples = encoder.encode(list(map(encoder.render, chats(step, ranks))))
+    return collate(list(pack(examples, LENGTH)), LENGTH, NUMBERS["<end>"], packed=True)
+
+
+def one_at_a_time(network: Any, trained: Iterable[torch.Tensor], ranks: int) -> Run:
+    """It shares no code with the trainer: no template, no packing, no chunks."""
+    weights, steps = list(trained), []
+    optimizer = torch.optim.AdamW(weights, LEARNING_RATE)
+    for step in range(STEPS):
+        examples = [_spelled_out(chat, network.device) for chat in chats(step, ranks)]
+        targets, total = sum(int((labels != IGNORED).sum()) for _, labels in examples), 0.0
+        for tokens, labels in examples:
+            logits = network(tokens[None]).logits[0]
+            loss = F.cross_entropy(logits[:-1], labels[1:], reduction="sum") / targets
+            loss.backward()
+            total += loss.item()
+        norm = torch.nn.utils.clip_grad_norm_(weights, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        steps.append(Step(total, float(norm), LEARNING_RATE, 0.0))
+    return Run(steps, Footprint(0, 0))
+
+
+def _spelled_out(chat: Conversation, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    tokens, labels = [], []
+    for message in chat.messages:
+        said = [NUMBERS[word] for word in [*message["content"].split(), "<end>"]]
+        tokens += [NUMBERS[f"<{message['role']}>"], *said]
+        labels += [IGNORED, *(said if message["role"] == "assistant" else [IGNORED] * len(said))]
+    return torch.tensor(tokens, device=device), torch.tensor(labels, device=device)
