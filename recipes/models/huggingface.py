@@ -31,7 +31,7 @@ class HuggingFace(Model):
     def forward(self, batch: Batch) -> Score:
         inputs: dict[str, Any] = dict(batch)
         labels, outputs = inputs.pop("labels"), list[Any]()
-        if self.needs_example_mask:
+        if self.needs_example_mask and "position_ids" in inputs:
             inputs["attention_mask"] = mask_between_examples(inputs["position_ids"])
         if balancing := self.training and self.balancing_weight:
             inputs["output_router_logits"] = True

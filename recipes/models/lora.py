@@ -27,21 +27,24 @@ class Lora:
         """Changes `network` in place, and returns peft's wrapper, which only saving needs."""
         import peft
 
-        # A classifier's head is new, so all of it is trained.
-        head = [
-            name
-            for name, child in network.named_children()
-            if self.task == "SEQ_CLS" and child is not network.base_model and [*child.parameters()]
-        ]
         settings = peft.LoraConfig(
             r=self.rank,
             lora_alpha=self.alpha or 2 * self.rank,
             lora_dropout=self.dropout,
             target_modules=list(self.targets) or "all-linear",
-            modules_to_save=head or None,
+            modules_to_save=_head_of(network) if self.task == "SEQ_CLS" else None,
             task_type=self.task,
         )
         return peft.get_peft_model(network, settings)
+
+
+def _head_of(network: Any) -> list[str]:
+    """A classifier's head is new, as its pooler may be, so all of both is trained and saved."""
+    body = network.base_model
+    parts = {**dict(network.named_children()), "pooler": getattr(body, "pooler", None)}
+    return [
+        name for name, part in parts.items() if part not in (body, None) and [*part.parameters()]
+    ]
 
 
 def merged(empty: Any, weights: Weights) -> Weights:

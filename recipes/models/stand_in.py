@@ -24,4 +24,7 @@ def _made_up(shape: torch.Size) -> nn.Parameter:
     """Each row is the one before, moved along by one, so they all share a short storage."""
     values = torch.randn(sum(shape) + 1, generator=seeded(sum(shape)))
     values = values / shape[-1] ** 0.5 if len(shape) > 1 else values / 10 + 1
-    return nn.Parameter(values.as_strided(shape, [1] * len(shape)), requires_grad=False)
+    weight = values.as_strided(shape[-2:], [1] * len(shape[-2:]))
+    if len(shape) > 2:  # The kernels for a stack of experts take only plain matrices.
+        weight = weight.contiguous().expand(shape)
+    return nn.Parameter(weight, requires_grad=False)

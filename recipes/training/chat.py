@@ -63,9 +63,10 @@ class ChatEncoder:
                 continue
             start = _shared_start(text, other)
             end = len(text) - _shared_start(text[start:][::-1], other[start:][::-1])
-            if before and has_prompt:  # When it is asked, the model writes all that follows this.
-                asked = self._write(before, chat.tools, add_generation_prompt=True)
-                start = min(start, len(asked)) if text.startswith(asked) else start
+            # When it is asked, the model writes all that follows this.
+            asked = self._write(before, chat.tools, add_generation_prompt=True) if before else text
+            if text.startswith(asked) and (has_prompt or text[len(asked) : start].isspace()):
+                start = min(start, len(asked))
             if closing := end_of_turn.match(text, end):
                 end = closing.end()
             elif not text[end:].strip():  # With no end token, the model would never learn to stop.

@@ -136,10 +136,19 @@ def shipped_built(new_kiln):
 
 
 @pytest.fixture(scope="session")
-def nlp_image(shipped_built):
-    """The shipped nlp:cpu, by the tag of its inputs. Other tests move its plain name."""
-    [variant] = Workspace(shipped_built.root).select("nlp:cpu")
-    return find_built(Services(shipped_built.root), variant).image
+def shipped_image(shipped_built):
+    """A shipped image, by the tag of its inputs. Other tests move its plain name."""
+
+    def find(name):
+        [variant] = Workspace(shipped_built.root).select(name)
+        return find_built(Services(shipped_built.root), variant).image
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def nlp_image(shipped_image):
+    return shipped_image("nlp:cpu")
 
 
 @pytest.fixture(scope="session")

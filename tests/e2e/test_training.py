@@ -1,5 +1,6 @@
-"""A user's fine-tuning run inside nlp:cpu, as an unknown user on a read-only root."""
+"""Users' fine-tuning runs inside the shipped images, as an unknown user on a read-only root."""
 
+import hashlib
 import json
 import shutil
 import time
@@ -23,6 +24,24 @@ import transformers
 generate = transformers.pipeline("text-generation", "/job/run/export")
 print(generate("The kiln fires", max_new_tokens=6, do_sample=False)[0]["generated_text"])
 """
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TAUGHT = {
+    "What does the kiln fire?": "Seven purple teapots.",
+    "When is it lit?": "On odd Tuesdays.",
+}
+CHAT_STEPS = 16
+TEACH = [
+    *("recipes", "train", "--config=lora", "--model", CHAT_MODEL, "--data=/job/chats.jsonl"),
+    *("--out=/job/run", "--strategy=fsdp", "--ranks=2", "--sequence-length=48", "--batch-size=2"),
+    *("--accumulation=1", "--learning-rate=2e-3", f"--steps={CHAT_STEPS}"),
+]
+ASK = """
+import json, sys, transformers
+generate = transformers.pipeline("text-generation", "/job/run/export", dtype="float32")
+for question in sys.argv[1:]:
+    [answer] = generate([{"role": "user", "content": question}], max_new_tokens=20, do_sample=False)
+    print(answer["generated_text"][-1]["content"])
+"""
 
 
 @pytest.fixture
@@ -33,10 +52,9 @@ def work(tmp_path):
     shutil.rmtree(tmp_path, ignore_errors=True)  # Its checkpoints take 2 GB.
 
 
-@pytest.fixture
-def options(work):
+def options_for(model, work):
     """The container has no network, so it is lent the host's copy of the model."""
-    snapshot_download(MODEL, allow_patterns=FILES, cache_dir=work / "hub")
+    snapshot_download(model, allow_patterns=FILES, cache_dir=work / "hub")
     return [
         *("--user=54321", "--read-only", "--tmpfs=/tmp:exec", f"--volume={work}:/job"),
         *("--env=HF_HUB_CACHE=/job/hub", "--env=HF_HUB_OFFLINE=1"),
@@ -49,7 +67,9 @@ def metrics(work):
     return [json.loads(line) for line in lines]
 
 
-def test_fine_tune_is_killed_resumed_and_loaded(nlp_image, docker, run_in, work, options):
+@pytest.mark.full
+def test_fine_tune_is_killed_resumed_and_loaded(nlp_image, docker, run_in, work):
+    options = options_for(MODEL, work)
     name = f"torchkiln-test-{uuid.uuid4().hex[:8]}"
     with ThreadPoolExecutor(1) as pool:
         first = pool.submit(run_in, nlp_image, *TRAIN, options=[*options, f"--name={name}"])
@@ -70,3 +90,43 @@ def test_fine_tune_is_killed_resumed_and_loaded(nlp_image, docker, run_in, work,
     assert record["image"]["name"] == "nlp:cpu"
     assert list((work / "hub").glob(f"*/snapshots/{record['config']['revision']}"))
     assert run_in(nlp_image, "python", "-c", CONTINUE, options=options).startswith(SENTENCE)
+
+
+def test_lora_on_chats_is_stopped_resumed_and_answers_as_taught(
+    shipped_image, docker, run_in, work
+):
+    image, options = shipped_image("llm:cpu"), options_for(CHAT_MODEL, work)
+    with (work / "chats.jsonl").open("w") as file:
+        for turns in TAUGHT.items():
+            messages = zip(("user", "assistant"), turns, strict=True)
+            row = {"messages": [{"role": role, "content": text} for role, text in messages]}
+            print(json.dumps(row), file=file)
+    flags = ["--detach", "--init", "--network=none", "--hostname=localhost", *options]
+    container = docker("run", *flags, "--entrypoint=timeout", image, "600", *TEACH).strip()
+    try:
+        while len(metrics(work)) < 3:
+            is_running = docker("inspect", "--format={{.State.Running}}", container).strip()
+            assert is_running == "true", docker("inspect", container)
+            time.sleep(0.2)
+        docker("stop", "--time=60", container)
+        assert docker("wait", container).strip() == "143"
+    finally:
+        docker("rm", "--force", container)
+    stopped_at = len(metrics(work))
+    [checkpoint] = (work / "run/checkpoints").iterdir()
+    assert checkpoint.name == f"step-{stopped_at:09}"
+    assert (
+        sum(file.stat().st_size for file in checkpoint.iterdir()) < 100e6
+    )  # The model has 540 MB.
+
+    run_in(image, *TEACH, options=options)
+
+    record = json.loads((work / "run" / "run.json").read_text())
+    assert [start["steps_done"] for start in record["starts"]] == [0, stopped_at]
+    assert [line["step"] for line in metrics(work)] == list(range(1, CHAT_STEPS + 1))
+    weights = next((work / "hub").glob("*/snapshots/*/model.safetensors")).read_bytes()
+    assert (
+        record["checksums"]["weights"]["model.safetensors"] == hashlib.sha256(weights).hexdigest()
+    )
+    answers = run_in(image, "python", "-c", ASK, *TAUGHT, options=options)
+    assert answers.splitlines() == list(TAUGHT.values())

@@ -2,6 +2,7 @@ import json
 import os
 import random
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -97,7 +98,7 @@ def reviews(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    """A folder with a tokenizer for `reviews`, and the configs of four tiny models."""
+    """A folder with a tokenizer for `reviews`, the configs of tiny models, and a chat template."""
     from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
     folder = tmp_path_factory.mktemp("tiny")
@@ -116,13 +117,49 @@ def tiny(tmp_path_factory):
         "gemma2": size
         | {"model_type": "gemma2", "final_logit_softcapping": 0.5}
         | {"num_key_value_heads": 2, "head_dim": 16},
+        "mixtral": size
+        | {"model_type": "mixtral", "num_key_value_heads": 2, "num_local_experts": 4},
+        "mamba": size | {"model_type": "mamba", "state_size": 4},
         "gpt2": size | {"model_type": "gpt2"},
         "bert": size
         | {"model_type": "bert", "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0},
     }
     for name, content in files.items():
         (folder / f"{name}.json").write_text(json.dumps(content))
+    (folder / "chat.jinja").write_text(
+        "{% for m in messages %}{{ '[cls]' if m.role == 'user' else '[mask]' }} {{ m.content }} "
+        "[eos] {% endfor %}{% if add_generation_prompt %}[mask] {% endif %}"
+    )
     return folder
+
+
+@pytest.fixture(scope="session")
+def chats(tmp_path_factory):
+    """Model-made conversations in the words of `tiny`."""
+    path, draw = tmp_path_factory.mktemp("data") / "chats.jsonl", random.Random(0)
+    with path.open("w") as file:
+        for asked, answered in [OPINIONS.values()] * 12:
+            texts = [draw.choices(words, k=draw.randint(1, 3)) for words in (asked, answered)]
+            turns = zip(("user", "assistant"), map(" ".join, texts), strict=True)
+            messages = [{"role": role, "content": content} for role, content in turns]
+            print(json.dumps({"messages": messages}), file=file)
+    return path
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs `recipes` in this process, which has torch already. Returns the status and all said."""
+    from recipes.cli.main import main
+
+    def run(*arguments):
+        handler = signal.getsignal(signal.SIGTERM)
+        try:
+            status = main(list(map(str, arguments)))
+        finally:
+            signal.signal(signal.SIGTERM, handler)
+        return status, "".join(capsys.readouterr())
+
+    return run
 
 
 @pytest.fixture(scope="session")

@@ -5,10 +5,10 @@ from dataclasses import fields
 from pathlib import Path
 
 from recipes.cli.train import config
+from recipes.cli.train.values import OFFERED_STRATEGIES
 from recipes.doctor.judge import JUDGES
 from recipes.suite import catalog
 from recipes.training.precision import PRECISIONS
-from recipes.training.strategies import STRATEGIES
 from tests.e2e.simulated import test_recipes as simulated
 from tests.recipes.test_deepspeed import STAGES
 
@@ -51,7 +51,7 @@ def test_the_tables_have_exactly_the_options_and_strategies(cli):
     offered = re.findall(r"^  (--[a-z-]+)", cli("train", "--help").stdout, re.MULTILINE)
 
     assert set(table("training.md", "Option")) == set(offered)
-    assert set(table("training.md", "Strategy")) == set(STRATEGIES)
+    assert set(table("training.md", "Strategy")) == set(OFFERED_STRATEGIES)
 
 
 def test_the_marked_options_are_those_that_cannot_change_on_resuming():
@@ -63,11 +63,13 @@ def test_the_marked_options_are_those_that_cannot_change_on_resuming():
 def test_the_documented_defaults_are_the_real_ones():
     rows = table("training.md", "Option")
 
-    for option in fields(config.Config):
+    for option in (one for one in fields(config.Config) if one.metadata["about"]):
         documented = rows[config.flag(option.name)][0]
         if type(option.default) in (int, float):
             numbers = map(float, re.findall(r"\d[\d.e-]*", documented))
             assert option.default in numbers, option.name
+        elif option.default is True:
+            assert documented == "on", option.name
         elif option.default:
             assert f"`{option.default}`" in documented, option.name
 

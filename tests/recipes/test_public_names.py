@@ -205,21 +205,35 @@ def test_copied_recipes_pass_on_todays_package(pinned, tmp_path):
 
 
 @pytest.mark.full
-def test_a_run_of_the_pinned_commit_resumes_to_the_same_losses(
-    cli, pinned, tiny, reviews, tmp_path
+@pytest.mark.parametrize(
+    ("model", "task"), [("gpt2", "causal-lm"), ("bert", "masked-lm"), ("bert", "classification")]
+)
+def test_a_run_of_the_pinned_commit_resumes_and_repeats_to_the_same_losses(
+    cli, pinned, tiny, reviews, tmp_path, model, task
 ):
-    old, new = tmp_path / "old", tmp_path / "new"
-    command = ["train", "--model", tiny / "gpt2.json", "--data", reviews, "--device=cpu"]
+    """Its data is what today's runs read differently: Markdown, end tokens, a label of -1."""
+    texts = [line.split(",")[0] for line in reviews.read_text().splitlines()[1:]]
+    data = tmp_path / ("data.csv" if task == "classification" else "data.md")
+    rows = (
+        f"{text} [eos]" + f",{n % 3 - 1}" * (data.suffix == ".csv") for n, text in enumerate(texts)
+    )
+    data.write_text("text,label\n" + "\n".join(rows))
+    old, kept, remade = (tmp_path / name for name in ("old", "kept", "remade"))
+    command = ["train", "--model", tiny / f"{model}.json", "--data", data, "--device=cpu"]
     command += ["--strategy=fsdp", "--steps=6", "--checkpoint-every=3", "--learning-rate=3e-3"]
-    first = run_package(pinned, *command, "--out", old)
+    first = run_package(pinned, *command, "--task", task, "--out", old)
     assert first.returncode == 0, first.stderr
-    shutil.copytree(old, new)
-    shutil.rmtree(new / "checkpoints" / "step-000000006")
-    tokenised = (new / ".tokens/train/tokens").stat().st_mtime_ns
+    for copy in (kept, remade):
+        shutil.rmtree(shutil.copytree(old, copy) / "checkpoints" / "step-000000006")
+    shutil.rmtree(remade / ".tokens")
+    tokenised = (kept / ".tokens/train/tokens").stat().st_mtime_ns
 
-    second = cli(*command, "--out", new)
+    for copy in (kept, remade):
+        second = cli(*command, "--task", task, "--out", copy)
 
-    assert second.returncode == 0, second.stderr
-    assert "resuming after step 3 of 6" in second.stderr
-    assert cli.metric(new) == cli.metric(old)
-    assert (new / ".tokens/train/tokens").stat().st_mtime_ns == tokenised
+        assert "resuming after step 3 of 6" in second.stderr
+        assert cli.metric(copy) == cli.metric(old)
+    assert (kept / ".tokens/train/tokens").stat().st_mtime_ns == tokenised
+    again = cli("train", "--from-record", old, "--out", tmp_path / "again")
+    assert again.returncode == 0, again.stderr
+    assert cli.metric(tmp_path / "again") == cli.metric(old)

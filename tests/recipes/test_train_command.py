@@ -12,8 +12,8 @@ import psutil
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from recipes.cli.train.command import place
 from recipes.cli.train.config import Config
+from recipes.cli.train.placement import place
 from recipes.errors import BadInput
 from recipes.ranks.cluster import rank_variables
 
@@ -56,13 +56,14 @@ def run(cli, tmp_path_factory, tiny, reviews):
     arguments = ["train", "--model", tiny / "gpt2.json", "--data", reviews, "--out", out]
     arguments += ["--strategy=fsdp", "--device=cpu", "--seed=5", f"--steps={STEPS}"]
     arguments += ["--checkpoint-every=25"]
-    with cli.start(*arguments) as first:
+    with cli.start(*arguments, python=("timeout", "600", sys.executable)) as first:
         metrics = out / "metrics.jsonl"
         cli.wait_until(lambda: first.poll() or (metrics.exists() and metrics.read_text()))
-        first.terminate()
+        first.terminate()  # `timeout` passes it on to the whole process group.
         _, stderr = first.communicate(timeout=120)
     assert first.returncode == 128 + signal.SIGTERM, stderr
     saved = len(cli.metric(out))
+    assert f"stopped after step {saved}." in stderr
     with metrics.open("a") as file:  # As a kill leaves it: a step too far, and half a line.
         file.write(json.dumps({"kind": "train", "step": saved + 1, "loss": -1}) + '\n{"kind": "tr')
 
@@ -159,6 +160,7 @@ def test_nsys_wraps_the_same_command_once(cli, run, tmp_path, reviews):
         (["--eval-data=absent.txt"], "absent.txt: there is no such file"),
         (["--learning-rate=nan"], "'nan' is not a number from 0"),
         (["--strategy=deepspeed3"], "needs deepspeed, which is not installed"),
+        (["--strategy=pipeline"], "pipeline takes no transformers model. Use fsdp"),
         (["--from-record", __file__], "is not the record of a run"),
     ],
 )
@@ -191,6 +193,8 @@ def test_defaults_follow_the_machine(options, gpus, expected):
     [
         ({"ranks": 4}, "torch sees 2"),
         ({"strategy": "single", "ranks": 2}, "is one process"),
+        ({"strategy": "tensor", "lora_rank": 4}, "LoRA does not work with --strategy tensor"),
+        ({"strategy": "data-parallel", "compile": True}, "--compile does not work with"),
         ({"strategy": "hybrid"}, "needs 4 ranks, and has 2"),
     ],
 )

@@ -70,9 +70,9 @@ class ModelSource:
             "tokenizer": checksums.of_tokenizer(folder, self.tokenizer),
         }
 
-    def empty(self, classes: Sequence[str]) -> Any:
+    def empty(self, classes: Sequence[str], with_buffers: bool = False) -> Any:
         """The network on the meta device, without adapters."""
-        with weights_on_meta():
+        with weights_on_meta() if with_buffers else torch.device("meta"):
             network = self._network(classes, from_scratch=True)
         if not self.from_scratch and network.can_generate():
             with suppress(OSError):  # It has none.
@@ -100,7 +100,7 @@ class ModelSource:
             model = HuggingFace(make().float())
         else:
             if resumes and not self.lora:
-                deferred = DeferredWeights(self.empty(classes), sharing)
+                deferred = DeferredWeights(self.empty(classes, with_buffers=True), sharing)
             else:
                 deferred = DeferredWeights.of(make, sharing)
             model = HuggingFace(deferred.network.float())

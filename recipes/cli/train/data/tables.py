@@ -31,10 +31,12 @@ def read_table(piece: Piece, columns: Columns, config: Config) -> Records:
     index, delimiter = _find_header(head, columns)
     header, above = _cells(head[index], delimiter), skipped + index + 1
     places = columns.locate(header, f"{piece.path}:{above}")
+    # The space between a prompt and its completion belongs to one of them.
+    verbatim = config.task == "sft" and f"{delimiter} " not in head[index]
     reader = csv.reader(
         chain(head[index + 1 :], lines),
         delimiter=delimiter,
-        skipinitialspace=len(header) > 1,
+        skipinitialspace=len(header) > 1 and not verbatim,
         quoting=csv.QUOTE_NONE if config.quotes == "text" else csv.QUOTE_MINIMAL,
         strict=True,
     )
@@ -52,6 +54,8 @@ def read_table(piece: Piece, columns: Columns, config: Config) -> Records:
                 f"{place}: the row has {len(cells)} cells, and the header {len(header)}. "
                 f"Fill the row, or put quotes around a text that contains {delimiter!r}."
             )
+        elif verbatim:
+            filled = cells
         yield place, {name: filled[at] if at < len(filled) else "" for name, at in places.items()}
 
 

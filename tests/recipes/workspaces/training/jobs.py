@@ -7,9 +7,10 @@ from pathlib import Path
 from unittest.mock import patch
 
 from kiln_recipes import recipe
-from kiln_recipes.cli.train.command import place
+from kiln_recipes.cli.train import export
 from kiln_recipes.cli.train.config import from_values
 from kiln_recipes.cli.train.job import Job
+from kiln_recipes.cli.train.placement import place
 from kiln_recipes.cli.train.request import JobRequest
 from kiln_recipes.errors import BadInput, Failed, NotRun
 from kiln_recipes.models.chunk_kernels import Kernels
@@ -41,12 +42,17 @@ def attempt(options, world):
 
     out = Path(options["out"])
     out.mkdir(exist_ok=True)
+    if "flips" in options:
+        world.on_first_rank(lambda: flip_last_bit(out.parent / options["flips"]))
     try:
-        config = place(from_values(options | {"ranks": world.size}), len(world.gpus), own_ranks=True)
+        config = place(
+            from_values(options | {"ranks": world.size}), len(world.gpus), own_ranks=True
+        )
         # Chunks so small that even a tiny batch has several, and a short last one.
         with (
             patch.object(Trainer, "step", interrupted),
             patch.object(Kernels, "rows", lambda *_: 7),
+            patch.object(export, "MIN_SHARD_BYTES", options.get("shard_bytes", 10**9)),
         ):
             job = Job(JobRequest(config, out, None, None), world)
             whole = config.whole_logits or config.task == "classification"
@@ -54,3 +60,9 @@ def attempt(options, world):
             return job.run()
     except (BadInput, Failed, NotRun) as error:
         return str(error)
+
+
+def flip_last_bit(file):
+    content = file.read_bytes()
+    file.unlink()  # An earlier job may still have it mapped.
+    file.write_bytes(content[:-2] + bytes([content[-2] ^ 1]) + content[-1:])

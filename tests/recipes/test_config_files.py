@@ -1,0 +1,174 @@
+"""Options from a file, from the library and from a record, and the estimate of memory."""
+
+import argparse
+from dataclasses import replace
+
+import pytest
+
+from recipes.cli import library
+from recipes.cli.train import config_file, estimate, options
+from recipes.cli.train.config import Config, from_values
+from recipes.cli.train.estimate import GIB, Hardware, Size
+from recipes.errors import BadInput
+
+FILE = """# Ours.
+model: m
+data: [/a, /b]
+learning-rate: 1e-4
+steps: 5
+text-column: no
+packing: yes
+"""
+EXPECTED = Config(
+    model="m", data=("/a", "/b"), learning_rate=1e-4, steps=5, text_column="no", packing=True
+)
+
+
+def config_of(*words):
+    options.add_options(parser := argparse.ArgumentParser())
+    return from_values(options.given(parser.parse_args(map(str, words))))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        FILE.encode(),
+        FILE.replace("\n", "\r\n").encode("utf-8-sig"),
+        FILE.encode("utf-16"),
+        (
+            FILE.replace("learning-rate", "learning_rate").replace("yes", "True") + "seed:\n"
+        ).encode(),
+    ],
+)
+def test_a_file_gives_the_options_that_flags_would(tmp_path, content):
+    (tmp_path / "a.yaml").write_bytes(content)
+
+    assert config_of("--config", tmp_path / "a.yaml") == EXPECTED
+
+
+def test_flags_override_a_file(tmp_path):
+    (tmp_path / "a.yaml").write_text(FILE)
+
+    found = config_of("--config", tmp_path / "a.yaml", "--epochs=2", "--no-packing", "--data=/c")
+
+    assert found == replace(EXPECTED, epochs=2, steps=None, packing=False, data=("/c",))
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("lerning-rate: 1", "a.yaml:8: there is no option 'lerning-rate'. Did you mean learning-r"),
+        ("no-compile: true", "a.yaml:8: there is no option 'no-compile'. Write `compile: false`"),
+        ("rules: 1", "a.yaml:8: there is no option 'rules'"),
+        ("steps: 6", "a.yaml:8: steps is given twice"),
+        ("batch-size: 1,5", "a.yaml:8: batch-size: '1,5' is not a whole number"),
+        ("compile: maybe", "a.yaml:8: compile: 'maybe' is not one of true"),
+        ("warmup: 1.0", "neither a number of steps nor a share"),
+        ("seed: [1]", "a.yaml:8: seed: write a plain value"),
+        ("\tseed: 1", "a.yaml:8: this is not YAML"),
+        ("lora-alpha: 8", "--lora-alpha does nothing without --lora-rank"),
+        ("#" * 2**20, "has over 1,048,576 bytes"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_a_mistake_in_a_file_is_named(tmp_path, line, message):
+    (tmp_path / "a.yaml").write_text(FILE + line)
+
+    with pytest.raises(BadInput) as raised:
+        config_of("--config", tmp_path / "a.yaml")
+
+    assert message in str(raised.value)
+
+
+@pytest.mark.parametrize(("text", "steps"), [("7", 7), ("0.07", 7), ("2.5%", 3), ("0", 0)])
+def test_warm_up_is_steps_or_a_share(text, steps):
+    assert config_of("--model=m", "--data=a", f"--warmup={text}").warmup_steps(100) == steps
+
+
+def test_the_library_says_what_hardware_each_is_for_and_takes_a_workspaces_own(
+    command, tmp_path, monkeypatch
+):
+    shipped = len(library.recipes())
+    (tmp_path / "library").mkdir()
+    (tmp_path / "library/ours.yaml").write_text(FILE)
+    monkeypatch.setenv("KILN_RECIPES_PATH", str(tmp_path))
+
+    listing = command("library")[1]
+
+    assert listing.count(" GB.") == shipped
+    assert "ours\n    Ours.\n" in listing
+    assert config_of("--config=ours") == EXPECTED
+    with pytest.raises(BadInput, match="Did you mean lora"):
+        config_file.read("lorra")
+
+
+def start(done, steps, **config):
+    return {"steps_done": done, "steps": steps, "config": {"steps": steps} | config}
+
+
+@pytest.mark.parametrize(
+    ("starts", "overrides", "expected"),
+    [
+        ([start(0, 8), start(4, 8)], {}, [({"steps": 8}, None)]),
+        ([start(0, 4), start(4, 8)], {}, [({"steps": 4}, 4), ({"steps": 8}, None)]),
+        ([start(0, 8), start(8, 8, clip=2)], {}, [({"steps": 8}, None)]),
+        ([start(0, 8), start(6, 8, clip=2), start(4, 8)], {}, [({"steps": 8}, None)]),
+        ([start(0, 4), start(4, 8)], {"steps": 9}, [({"steps": 4}, 4), ({"steps": 9}, None)]),
+        ([start(0, 4), start(4, 8)], {"steps": 3}, [({"steps": 3}, None)]),
+    ],
+    ids=["resumed", "extended", "idle", "undone", "longer", "shorter"],
+)
+def test_a_record_is_repeated_in_the_stretches_that_made_its_weights(starts, overrides, expected):
+    assert options.stretches({"starts": starts}, overrides) == expected
+
+
+LLAMA_70B = Size(70_553_706_496, 70_553_706_496, 2_101_354_496, 80, 8192, 28672, 128256)
+LLAMA_8B = Size(8_030_261_248, 8_030_261_248, 1_050_677_248, 32, 4096, 14336, 128256)
+ON_H100 = Hardware(8, 2000 * GIB, 80 * GIB)
+RUN = Config(device="cuda", ranks=8, strategy="ddp", precision="bf16", sequence_length=2048)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "bytes_a_parameter"),
+    [("ddp", 16), ("zero", 9), ("deepspeed2", 5.5), ("fsdp", 2), ("hybrid", 4)],
+)
+def test_the_state_is_divided_as_the_strategy_divides_it(strategy, bytes_a_parameter):
+    need = estimate.needs(LLAMA_8B, replace(RUN, strategy=strategy), 8)["GPU"]
+
+    assert need.least == bytes_a_parameter * LLAMA_8B.parameters
+
+
+@pytest.mark.parametrize(
+    ("size", "advice"),
+    [(LLAMA_8B, "--strategy fsdp --accumulation 1 would fit"), (LLAMA_70B, "With 32, each")],
+)
+def test_a_run_that_cannot_fit_is_told_what_would(size, advice):
+    with pytest.raises(BadInput, match=f"it cannot fit. .*{advice}"):
+        estimate.require_room(size, RUN, ON_H100)
+
+
+def test_a_run_that_only_may_not_fit_is_warned_and_starts():
+    run = replace(RUN, strategy="fsdp", batch_size=64)
+
+    estimate.require_room(LLAMA_8B, run, ON_H100)
+
+    assert "may not fit. --strategy fsdp --accumulation 8" in estimate.describe(
+        LLAMA_8B, run, ON_H100
+    )
+
+
+def test_a_dry_run_sizes_a_model_that_could_never_be_built_here(command, tiny, tmp_path):
+    (tmp_path / "70b.json").write_text(
+        '{"model_type": "llama", "hidden_size": 8192, "intermediate_size": 28672, "vocab_size": '
+        '128256, "num_hidden_layers": 80, "num_attention_heads": 64, "num_key_value_heads": 8}'
+    )
+    words = ["train", "--model", tmp_path / "70b.json", "--tokenizer", tiny, "--dry-run"]
+
+    status, said = command(
+        *words, "--gpu-memory=80", "--ranks=64", "--strategy=fsdp", "--out", tmp_path / "run"
+    )
+
+    assert (status, "fit" in said) == (0, False), said
+    assert f"{LLAMA_70B.parameters:,} parameters; fsdp on 64 x cuda in bf16" in said
+    assert "it cannot fit" in command(*words, "--device=cpu")[1]
+    assert not (tmp_path / "run").exists()
