@@ -42,8 +42,8 @@ def check(run: Run, full: bool = False, cuda: bool = False) -> None:
 
 
 @kiln_task(
-    only="Measure this row alone: unchanged, package, apt, cuda, recipe, suite, train, "
-    "status, render, catalog or data. Repeatable.",
+    only="Measure this row alone: unchanged, package, apt, cuda, recipe, suite, train, chat, "
+    "loading, prepare, status, render, catalog or data. Repeatable.",
     repeats="How often each side of a row is measured. By default one to three times.",
     json=JSON,
 )

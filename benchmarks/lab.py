@@ -84,7 +84,9 @@ class Lab:
         return f"{self.prefix}-{image}"
 
     def image(self, shipped: str) -> str:
-        assert self.shipped
+        if not (self.shipped / "images" / self.name(shipped)).exists():  # Few rows need llm.
+            self.copy_image(shipped, self.shipped, self.name(shipped), self.name(SHIPPED[-1]))
+            self.build(self.shipped, "build", f"--image={self.name(shipped)}:cpu")
         return f"torchkiln/{self.name(shipped)}:cpu"
 
     def repository(self, name: str) -> Repository:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from benchmarks.figures import Figure
 from benchmarks.lab import Lab
-from benchmarks.rows import cuda_stack, package, releasing, scale, suite, training
+from benchmarks.rows import cuda_stack, language_models, package, releasing, scale, suite, training
 
 
 class Row(NamedTuple):
@@ -22,6 +22,9 @@ ROWS = {
     "recipe": Row(releasing.edit_a_recipe, 3),
     "suite": Row(suite.whole_suite, 1),
     "train": Row(training.against_trainer, 3),
+    "chat": Row(language_models.chat, 2),
+    "loading": Row(language_models.loading, 1),
+    "prepare": Row(language_models.prepare, 2),
     "status": Row(scale.status, 3),
     "render": Row(scale.render, 3),
     "catalog": Row(scale.catalog, 3),

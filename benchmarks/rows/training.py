@@ -12,7 +12,7 @@ from benchmarks.lab import Lab, Observed
 LEARNING_RATE = "1e-3"
 WARM_UP_STEPS = 2
 # With these, as under torchrun, the command is the rank. So one process holds all its memory.
-_ONE_RANK = ("RANK=0", "WORLD_SIZE=1", "MASTER_ADDR=localhost", "MASTER_PORT=29500")
+ONE_RANK = ("RANK=0", "WORLD_SIZE=1", "MASTER_ADDR=localhost", "MASTER_PORT=29500")
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Inputs:
     def ours(self, tokens: int) -> Training:
         size = self.size
         return self._train(
-            *("env", *_ONE_RANK),
+            *("env", *ONE_RANK),
             *("recipes", "train", "--model=model", f"--data={tokens}.txt", "--out=out"),
             *(f"--batch-size={size.rows}", f"--sequence-length={size.length}"),
             *(f"--steps={size.steps}", f"--learning-rate={LEARNING_RATE}", "--device=cpu"),

@@ -144,7 +144,7 @@ class Job:
             gradient_norm=step.gradient_norm,
             learning_rate=step.learning_rate,
             tokens_per_s=tokens / (self.step_began - began),
-            targets_per_s=step.targets / (self.step_began - began),
+            targets=step.targets,
             epoch=(number + 1) / self.batches.steps_per_epoch,
             **balancing,
         )
