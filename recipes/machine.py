@@ -1,5 +1,6 @@
 """Detects hardware and software. torch is queried in a subprocess, because it may be broken."""
 
+import ctypes
 import importlib.metadata
 import importlib.util
 import json
@@ -80,6 +81,11 @@ def memory_bytes() -> int:
     limits = (_search(f"/sys/fs/cgroup/{name}", r"^(\d+)") for name in _MEMORY_LIMITS)
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return min([physical, *(int(limit) for limit in limits if limit)])
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what lies between blocks that are in use, which can be most of a model."""
+    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
 
 
 def driver_version() -> str | None:

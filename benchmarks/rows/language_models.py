@@ -77,7 +77,7 @@ def loading(lab: Lab, repeats: int) -> list[Figure]:
     def peak(model: str, package: str, _: int) -> float:
         torchrun = ["env", f"PYTHONPATH={package}", "torchrun", "--nproc-per-node=4"]
         words = [f"--model={model}", "--data=texts.jsonl", "--out=/tmp/out", "--strategy=fsdp"]
-        folder.run(*torchrun, "/bench/scripts/loading.py", *words, "--device=cpu")
+        folder.run(*torchrun, "/bench/scripts/loading.py", "train", *words, "--device=cpu")
         return float((folder.path / "peak").read_text())
 
     figures = []

@@ -2,11 +2,10 @@
 
 import os
 import resource
-import sys
+import runpy
 from pathlib import Path
 from typing import Any
 
-from kiln_recipes.cli.main import main
 from kiln_recipes.training.trainer import Trainer
 
 
@@ -19,4 +18,4 @@ def report_and_exit(trainer: Any, batch: object) -> None:
 
 if __name__ == "__main__":
     Trainer.step = report_and_exit
-    sys.exit(main(["train", *sys.argv[1:]]))
+    runpy.run_module("kiln_recipes", run_name="__main__")

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from ..machine import return_freed_memory
 from ..ranks.renamed import all_gather
 from ..ranks.world import World
 from .paging import Pager, part_size
@@ -46,6 +47,7 @@ class DeferredWeights:
 
     def materialise(self, module: nn.Module) -> None:
         """It runs collectives, so every rank must call it for the same modules."""
+        return_freed_memory()
         for meta in [weight for weight in module.parameters() if weight.is_meta]:
             _put(nn.Parameter(self._whole(meta), meta.requires_grad), self._places[meta])
 

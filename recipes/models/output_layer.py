@@ -85,8 +85,10 @@ def find_output_layer(network: Any, length: int) -> OutputLayer:
                 raise CannotChunk("what follows its output layer varies from batch to batch")
             with torch.no_grad():
                 whole = clone(input_ids=tokens).logits.flatten(0, 1)
-                loss = nn.functional.cross_entropy(whole, tokens.flatten(), reduction="sum")
-                _expect_same(found.score(clone, {"input_ids": tokens}, tokens).loss[0], loss)
+                # Not the inputs: tied weights predict those, and a loss near 0 is all rounding.
+                labels = tokens.flip(-1)
+                loss = nn.functional.cross_entropy(whole, labels.flatten(), reduction="sum")
+                _expect_same(found.score(clone, {"input_ids": tokens}, labels).loss[0], loss)
     except CannotChunk:
         raise
     except Exception as error:  # The model may raise anything, and chunking is optional.

@@ -43,10 +43,12 @@ CAUSES = {
     "fsdp1": {"whole": "gradient norm is off by 0.414"},
     "fsdp2": {"whole": "holds 100% of the parameters bytes, where 50%"},
     "hybrid": {"whole": "holds 100% of the parameters bytes, where 50%"},
+    "lora": {"unscaled": "ddp loss is off by", "unsynchronised": "ddp loss is off by"},
     "matmul": {"forced-to-tf32": "fp32 product is off by"},
     "nccl": {"local-all-to-all": "all_to_all of 1024 bytes", "idle-broadcast": "broadcast of 1024"},
     "paged-cache": {"unmasked": "decoding is off by"},
     "pipeline-parallel": {"averaging": "is off by"},
+    "sft": {"leaking": "loss is off by", "scoring-questions": "loss is off by"},
     "tensor-parallel": {"whole": "nothing was divided"},
     "transport": {
         "on-sockets": "NCCL used NET/Socket on rank 1, which is ethernet, where infiniband was",

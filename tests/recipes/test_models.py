@@ -7,6 +7,9 @@ import transformers
 from recipes.cli.train.config import Config
 from recipes.cli.train.source import ModelSource
 from recipes.models.huggingface import HuggingFace
+from recipes.models.output_layer import find_output_layer
+from recipes.models.stand_in import stand_in_for
+from recipes.training.memory import bytes_held
 
 SIZE = {"vocab_size": 32, "hidden_size": 32, "num_hidden_layers": 2, "intermediate_size": 64}
 SIZE |= {"num_attention_heads": 2, "num_key_value_heads": 2}
@@ -15,6 +18,18 @@ SIZE |= {"num_attention_heads": 2, "num_key_value_heads": 2}
 def model_of(kind):
     config = transformers.AutoConfig.for_model(kind, **SIZE)
     return HuggingFace(transformers.AutoModelForCausalLM.from_config(config))
+
+
+def test_a_stand_in_of_a_wide_tied_model_takes_no_memory_and_shows_its_output_layer():
+    sizes = {"hidden_size": 1024, "num_attention_heads": 16, "tie_word_embeddings": True}
+    with torch.device("meta"):
+        network = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
+    network.model.rotary_emb = type(network.model.rotary_emb)(network.config)
+
+    stand_in = stand_in_for(network)
+
+    assert bytes_held(stand_in.parameters()) < 10**6
+    assert find_output_layer(stand_in, 16).name == "lm_head"
 
 
 def test_blocks_are_the_layers():

@@ -12,6 +12,7 @@ import transformers
 from safetensors import safe_open
 
 from ...files import publish_folder
+from ...machine import return_freed_memory
 from ...models import lora
 from ...models.huggingface import layers_of
 from ...training.precision import PRECISIONS
@@ -47,6 +48,7 @@ class Export:
             file = WHOLE if len(parts) == 1 else f"model-{number:05}-of-{len(parts):05}.safetensors"
             world.on_first_rank(partial(self._write_part, weights, file))
             del copies, weights
+            return_freed_memory()
         world.on_first_rank(self._finish)
 
     def _parts(self, shards: int) -> list[list[str]]:
@@ -99,6 +101,8 @@ class Export:
             }
             (self.temporary / INDEX).write_text(json.dumps(index, indent=2) + "\n")
         self.source.tokenizer.save_pretrained(self.temporary)
+        for file in self.temporary.glob("*.safetensors"):  # Written for their owner alone.
+            shutil.copymode(self.temporary / "tokenizer_config.json", file)
         publish_folder(self.temporary, self.folder)
 
 
