@@ -72,6 +72,10 @@ class Machine:
         return {"python": platform.python_version(), **self.torch_versions, **libraries}
 
 
+def boot_id() -> str | None:
+    return _search("/proc/sys/kernel/random/boot_id", r"(\S+)")
+
+
 def cores() -> int:
     return len(os.sched_getaffinity(0))
 

@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from textwrap import indent
-from typing import Literal
+from typing import Literal, Self
+
+_MAX_PROBLEMS = 20
 
 
 class KilnError(Exception):
@@ -64,6 +66,50 @@ class BadInput(KilnError):
     """A spec, a setting, a flag or a stored file is wrong."""
 
     exit_status = 2
+
+
+class _Several(BadInput):
+    def __init__(self, errors: list[BadInput]):
+        first, self.errors = errors[0], errors
+        super().__init__(first.cause, first.fix, where=first.where, detail=first.detail)
+
+    def __str__(self) -> str:
+        texts = list(map(str, self.errors))
+        more = [f"There are {len(texts) - _MAX_PROBLEMS} more."] * (len(texts) > _MAX_PROBLEMS)
+        return "\n\n".join([*texts[:_MAX_PROBLEMS], *more])
+
+
+class Problems:
+    """Collects what is wrong with an input, and raises all of it together at its end."""
+
+    def __init__(self) -> None:
+        self.found: dict[str, BadInput] = {}
+
+    def add(self, error: BadInput) -> None:
+        for each in error.errors if isinstance(error, _Several) else [error]:
+            self.found.setdefault(str(each), each)
+
+    @contextmanager
+    def noting(self) -> Iterator[None]:
+        try:
+            yield
+        except BadInput as error:
+            self.add(error)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if isinstance(error, BadInput):
+            self.add(error)
+        elif error:
+            return
+        if errors := sorted(self.found.values(), key=_place):
+            raise (_Several(errors) if errors[1:] else errors[0]) from None
+
+
+def _place(error: BadInput) -> tuple[str, int]:
+    return str(getattr(error.where, "file", "")), getattr(error.where, "line", 0)
 
 
 class Unavailable(KilnError):

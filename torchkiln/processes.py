@@ -1,10 +1,12 @@
 """Runs a program on the host, with a time limit and a log that holds no credential."""
 
+import math
 import os
 import signal
 import subprocess
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
@@ -30,6 +32,23 @@ class Outcome:
         return self.status == 0 and not self.timed_out
 
 
+class Tail:
+    """The last lines of an output, up to so many characters."""
+
+    def __init__(self, limit: float = math.inf):
+        self._lines: deque[str] = deque()
+        self._room = limit
+
+    def add(self, line: str) -> None:
+        self._lines.append(line)
+        self._room -= len(line)
+        while self._room < 0 and len(self._lines) > 1:
+            self._room += len(self._lines.popleft())
+
+    def __str__(self) -> str:
+        return "".join(self._lines)
+
+
 def run(
     command: Sequence[str | Path],
     *,
@@ -38,8 +57,12 @@ def run(
     cwd: Path | None = None,
     log: Path | None = None,
     on_line: Callable[[str], None] = lambda line: None,
+    keep: float = math.inf,
 ) -> Outcome:
-    """Run to the end; no child outlives the call. `env` adds to ours, and None in it unsets."""
+    """Run to the end; no child outlives the call. `env` adds to ours, and None in it unsets.
+
+    The outcome has the last `keep` characters of the output.
+    """
     interruption.check()
     stop = interruption.pending()
     variables = {**os.environ, **(env or {})}
@@ -68,17 +91,17 @@ def run(
                 return
 
     threading.Thread(target=watch, daemon=True).start()
-    lines = []
+    lines = Tail(keep)
     try:
         with log.open("w", buffering=1) if log else nullcontext() as log_file:
             for line in process.stdout or ():
-                lines.append(line)
+                lines.add(line)
                 if log_file:
                     log_file.write(redact(line))
                 on_line(line.rstrip())
         status = process.wait()
         interruption.check()
-        return Outcome(status, "".join(lines), expired.is_set())
+        return Outcome(status, str(lines), expired.is_set())
     finally:
         finished.set()
         _end_group(process)

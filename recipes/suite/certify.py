@@ -56,7 +56,10 @@ def run_recipes(selection: Selection, group: NodeGroup, show: Callable[[Check], 
     placements = plan(recipes, devices, here.gpus, machine.installed, selection.ranks, nodes.count)
 
     checks: list[Check] = []
+    hosts = {}
     try:
+        if nodes.count > 1:  # Containers and pods of one machine share its kernel.
+            hosts = {"hosts": len(set(group.gather(machine.boot_id())))}
         _check_gpus_started(group, gpu_failure)
         _compare_nodes(group, here, broken, placements)
         for check in _run_placements(placements, broken, group, selection.fabric):
@@ -70,7 +73,7 @@ def run_recipes(selection: Selection, group: NodeGroup, show: Callable[[Check], 
         partial=bool(selection.names or device),
         started=started.strftime("%Y-%m-%dT%H:%M:%SZ"),
         seconds=round(time.monotonic() - clock, 2),
-        hardware=here.hardware() | {"nodes": group.arrived},
+        hardware=here.hardware() | {"nodes": group.arrived, **hosts},
         versions=here.versions(),
         checks=checks,
     )

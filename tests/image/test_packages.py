@@ -95,11 +95,20 @@ def test_packages_are_whole(against_base):
     against_base(damage, fix)
 
 
-def test_requirements_are_met(against_base):
+def test_requirements_are_met(against_base, expected):
     def unmet(image):
         found = image.inventory
         target = Target(found.python, found.glibc, image.config.platform)
         environment = Environment(target, found.distributions)
+
+        def is_overridden(name, need):
+            has = found.versions.get(environment.provider(name_of(need)))
+            return any(
+                (each.package, each.needs) == (name, str(need))
+                and same_release(each.has or "", has or "")
+                for each in expected.overridden
+            )
+
         return {
             f"{name} {need}": Fault(
                 f"{name} {package.version} needs {need.name}{need.specifier}, and the image has "
@@ -112,6 +121,7 @@ def test_requirements_are_met(against_base):
             and not (name_of(need) in environment.names and not need.specifier)
             and not (name_of(need) not in found.distributions and package.location == DEBIANS)
             and not environment.satisfies(need)
+            and not is_overridden(name, need)
         }
 
     against_base(unmet, "Install it in a `pip` step, which resolves against the rest.", usual=True)

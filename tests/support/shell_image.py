@@ -21,6 +21,11 @@ def publish_shell_image(docker, engine, registry, folder):
     reference = Reference.parse(f"{registry}/{uuid.uuid4().hex[:8]}/shell:cpu")
     changes = [f'ENTRYPOINT ["{ENTRYPOINT}"]', "ENV PATH=/bin HOME=/tmp", "WORKDIR /workspace"]
     docker("import", *(f"--change={each}" for each in changes), _root(folder), reference)
+    return str(reference), publish_with_certificate(docker, engine, reference)
+
+
+def publish_with_certificate(docker, engine, reference):
+    """Return the reference by digest. The tag is taken off the engine."""
     try:
         docker("push", reference)
     finally:
@@ -30,13 +35,13 @@ def publish_shell_image(docker, engine, registry, folder):
     certificate = certificate_on(
         0,
         image.config,
-        image="shell",
+        image=reference.repository.rpartition("/")[2],
         variant="cpu",
         base="scratch",
         versions={},
     )
     write_release(repository, image, certificate, alias=True)
-    return str(reference), str(reference.with_digest(image.manifest.digest))
+    return str(reference.with_digest(image.manifest.digest))
 
 
 def _root(folder):

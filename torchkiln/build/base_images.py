@@ -28,9 +28,12 @@ class Base:
 
 def base_image(variant: Variant, pin: BasePin | None, settings: Settings) -> str:
     """The image reference that goes after FROM."""
-    pin = pin or defined_pin(variant, variant.platform or "")
+    return pinned_image(variant.base, pin or defined_pin(variant, variant.platform or ""), settings)
+
+
+def pinned_image(name: str, pin: BasePin | None, settings: Settings) -> str:
     if pin is None:
-        return str(Reference.parse(variant.base).through(settings.mirrors))
+        return str(Reference.parse(name).through(settings.mirrors))
     if pin.kind == "registry":
         reference = replace(Reference.parse(pin.reference), digest=pin.digest)
         return str(reference.through(settings.mirrors))
@@ -63,15 +66,16 @@ def _obtain(
     site: Site, variant: Variant, pin: BasePin, image: str, use_cache: bool = True
 ) -> ImageConfig:
     root = variant.lineage[0]
-    with terminal.progress(f"Getting the base {pin.reference}") as report:
+    with terminal.progress(f"Getting {pin.reference}") as report:
         if pin.kind == "registry":
             site.engine.pull(Reference.parse(image), pin.platform, report)
+        elif pin.kind == "local":
+            if (local := site.engine.config(pin.reference)) and local.content_id == pin.digest:
+                site.engine.tag(pin.reference, image)
         elif base := root.builtin_base:
             build_builtin_base(site, base, image, pin.platform, root.base_where, report)
         elif adoption := root.spec.dockerfile:
             build_adopted(site, root, adoption, image, pin, report, use_cache)
-        elif (local := site.engine.config(pin.reference)) and local.content_id == pin.digest:
-            site.engine.tag(pin.reference, image)
     if config := site.engine.config(image):
         if pin.kind != "registry":
             Ledger(site.settings.home).note_image(site.engine, image)

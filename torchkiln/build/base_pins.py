@@ -1,11 +1,14 @@
 """Finds the digest that a lock pins its base to."""
 
+from collections.abc import Mapping
+
 from torchkiln import terminal
 from torchkiln.build.adopted import adopted_digest, adopted_from
 from torchkiln.build.site import Site
 from torchkiln.errors import BadInput, KilnError
 from torchkiln.formats.image import ImageConfig
 from torchkiln.formats.lock import BasePin
+from torchkiln.parsing.location import Location
 from torchkiln.reference import Reference
 from torchkiln.registry import Repository
 from torchkiln.spec.settings import Settings
@@ -38,6 +41,17 @@ def pin_base(site: Site, variant: Variant, platform: str, old: BasePin | None = 
     return defined or _pin(site, variant, variant.base, platform)
 
 
+def pin_images(
+    site: Site, variant: Variant, platform: str, known: Mapping[str, BasePin]
+) -> dict[str, BasePin]:
+    """The images that its own steps copy from. Those in `known` keep their pins."""
+    kept = {name: pin for name, pin in known.items() if pin.platform == platform}
+    return {
+        name: kept.get(name) or _pin(site, variant, name, platform, where)
+        for name, where in variant.images.items()
+    }
+
+
 def _pin_from_lines(
     site: Site, variant: Variant, platform: str, old: BasePin | None
 ) -> dict[str, str] | None:
@@ -54,22 +68,24 @@ def _pin_from_lines(
     return digests or None
 
 
-def _pin(site: Site, variant: Variant, image: str, platform: str) -> BasePin:
-    reference = Reference.parse(image)
+def _pin(
+    site: Site, variant: Variant, image: str, platform: str, where: Location | None = None
+) -> BasePin:
+    reference, where = Reference.parse(image), where or variant.base_where
     local = None if reference.digest else site.engine.config(image)
     if not local or site.engine.was_pulled(reference):
         try:
             if not (local and _was_built_here(site, reference)):
                 return _registry_pin(site.settings, variant, image, platform, local)
         except KilnError as error:
-            error.where = error.where or variant.base_where
+            error.where = error.where or where
             if not local:
                 raise
             terminal.warn(f"{error}\nUsing the engine's own {image} instead.")
     assert local, "otherwise the registry has answered"
     if local.platform != platform:
         cause = f"{image} is for {local.platform}, and {variant} is for {platform}."
-        raise BadInput(cause, f"Set `platform: {local.platform}`.", where=variant.base_where)
+        raise BadInput(cause, f"Set `platform: {local.platform}`.", where=where)
     return BasePin(kind="local", reference=image, digest=local.content_id, platform=platform)
 
 

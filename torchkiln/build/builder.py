@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torchkiln.build.base_images import base_image
+from torchkiln.build.base_images import base_image, provide_base
 from torchkiln.build.built_wheel import check_wheel
 from torchkiln.build.context import write_context
 from torchkiln.build.cuda_target import cuda_target
@@ -80,6 +80,8 @@ class Builder:
         assert plan.base, "only a locked plan is built"
         settings, context = self.site.settings, folder / "context"
         secrets = read_secrets({name: step.where for name, step in plan.secrets.items()})
+        for pin in filter(None, plan.images.values()):
+            provide_base(self.site, plan.variant, pin)
         dockerfile = render(plan, settings, job)
         write_atomically(folder / "Dockerfile", dockerfile.text)
         kit = "source" if job else "recipes"

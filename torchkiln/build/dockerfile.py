@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from torchkiln.build.base_images import base_image
+from torchkiln.build.base_images import base_image, pinned_image
 from torchkiln.build.labels import spec_labels
 from torchkiln.build.plan import Plan
 from torchkiln.build.quoting import passed_texts
@@ -32,6 +32,7 @@ def render(plan: Plan, settings: Settings, job: SourceJob | None = None) -> Dock
         stages=plan.stages,
         base=plan.base,
         base_image=base_image(plan.variant, plan.base, settings),
+        other_images={name: pinned_image(name, pin, settings) for name, pin in plan.images.items()},
         apt_mirror=settings.apt_mirror,
         ca_bundle=settings.ca_bundle is not None,
         job_env=plan.job_env,

@@ -79,6 +79,7 @@ def wheel_key(plan: Plan, step: LockedStep, package: LockedPackage) -> str:
             ],
             list(map(_files_identity, others)),
             [stage.variant.args for stage in earlier.stages if stage.variant.args],
+            *(pin.digest for pin in earlier.images.values() if pin),
         ]
     )
 

@@ -1,10 +1,10 @@
 """What a build consists of: a stage per ancestor, each step with its part of the lock."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from torchkiln.build.quoting import passed_texts
-from torchkiln.formats.lock import LockedBase, LockedPackage, Section
+from torchkiln.formats.lock import BasePin, LockedBase, LockedPackage, Section
 from torchkiln.spec.fleet import Fleet
 from torchkiln.spec.steps.step import LockedStep, Step
 from torchkiln.spec.variant import Variant
@@ -59,6 +59,8 @@ class Plan:
     stages: list[Stage]
     fleet: Fleet = field(default_factory=dict)
     """The GPUs that source packages are compiled for."""
+    pins: Mapping[str, BasePin] = field(default_factory=dict)
+    """The other images that steps read, by the name that the spec gives."""
 
     @classmethod
     def of(cls, variant: Variant, base: LockedBase | None, sections: Sequence[Section]) -> "Plan":
@@ -84,6 +86,11 @@ class Plan:
     def locked_steps(self) -> list[tuple[LockedStep, Section]]:
         pairs = ((planned.step, planned.section) for planned in self.steps)
         return [(step, found) for step, found in pairs if found and isinstance(step, LockedStep)]
+
+    @property
+    def images(self) -> dict[str, BasePin | None]:
+        """Those that its steps read, with their pins as far as they are locked."""
+        return {name: self.pins.get(name) for each in self.steps for name in each.step.images()}
 
     @property
     def secrets(self) -> dict[str, Step]:

@@ -29,8 +29,7 @@ class Needed:
             and (check.device, check.backend) == (self.device, self.backend)
             and check.ranks >= self.ranks
             and check.nodes >= self.nodes
-            # Docker's nodes are containers of one host.
-            and not (self.nodes > 1 and (results.launcher or "").startswith("docker"))
+            and not (self.nodes > 1 and _is_one_host(results))
             and (self.device != "cuda" or gpus >= self.ranks)
         )
 
@@ -40,6 +39,12 @@ class Needed:
     def __str__(self) -> str:
         across = f" across {self.nodes} nodes" if self.nodes > 1 else ""
         return f"{self.name} on {self.ranks} x {self.device}{across}" if self.device else self.name
+
+
+def _is_one_host(results: Results) -> bool:
+    """Docker's nodes are containers of one host, and a cluster's may be."""
+    hosts = results.hardware and results.hardware.hosts
+    return hosts == 1 or (results.launcher or "").startswith("docker")
 
 
 def _recipes(device: str, backend: str, ranks: int, nodes: int = 1) -> list[Needed]:

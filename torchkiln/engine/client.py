@@ -168,6 +168,11 @@ class Engine:
         finally:
             self.untag(str(target))
 
+    def ask_to_stop(self, name: str) -> None:
+        """Send SIGTERM, if the container is running."""
+        with _explained(f"stop the container {name}"), suppress(APIError):
+            self._api.kill(name, "SIGTERM")
+
     def remove_container(self, name: str) -> bool:
         """Return once it is gone, and say whether it was there."""
         with _explained(f"remove the container {name}"):

@@ -1,5 +1,6 @@
 """Runs containers, and removes them however the run ends."""
 
+import math
 import os
 import re
 import time
@@ -25,11 +26,17 @@ def run_container(
     name: str | None = None,
     log: Path | None = None,
     on_line: Callable[[str], None] = lambda line: None,
+    keep: float = math.inf,
 ) -> processes.Outcome:
     """`docker run ARGUMENTS`, to its end or to the time limit."""
     with _temporary_container(engine, name) as (_, command):
         outcome = processes.run(
-            [*command, *arguments], seconds=seconds, env=engine.env, log=log, on_line=on_line
+            [*command, *arguments],
+            seconds=seconds,
+            env=engine.env,
+            log=log,
+            on_line=on_line,
+            keep=keep,
         )
     # The command may exit with that status too, but only the client's errors say "docker".
     if outcome.status == _ENGINE_FAILED and "docker" in tail(outcome.output, 5):

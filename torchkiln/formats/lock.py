@@ -80,6 +80,15 @@ class HeldBack(Record):
     """How to get the newest. Set only if a conflict holds back a package that the spec names."""
 
 
+class Override(Record):
+    """A requirement that a step's `overrides` leave unmet."""
+
+    package: str
+    needs: str
+    has: str | None = None
+    """The version that is installed instead, if any."""
+
+
 class Section(Record):
     requested: list[str]
     added: list[LockedPackage] = []
@@ -92,6 +101,8 @@ class Section(Record):
     held_back: list[HeldBack] | None = None
     layers: list[list[str]] | None = None
     """The names of `added`, by the layer that installs them. None is one layer for all."""
+    overrides: list[str] | None = None
+    overridden: list[Override] | None = None
 
     @property
     def groups(self) -> list[list[LockedPackage]]:
@@ -139,6 +150,8 @@ class Lock(Document):
     inherited: dict[str, str | None] = {}
     """What the ancestors' steps changed in the base's packages; None is a removal."""
     sections: list[Section]
+    images: dict[str, BasePin] | None = None
+    """Those that the variant's own steps copy from, by the name that the spec gives."""
     entries: Sha256 | None = None
     """What `hash_entries` gave when the lock was written. A merge may have lost one since."""
 

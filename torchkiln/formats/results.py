@@ -7,6 +7,7 @@ from pydantic import StringConstraints
 
 from torchkiln.formats.document import Digest, Document, Record
 from torchkiln.formats.levels import Level
+from torchkiln.formats.lock import Override
 
 Status = Literal["passed", "failed", "not-run", "inherited", "waived", "warning"]
 """`inherited` is a fault that the base has as well, and `waived` one that the spec excuses.
@@ -25,11 +26,14 @@ class Hardware(Record):
     cpu: str
     cores: int
     nodes: int = 1
+    hosts: int | None = None
+    """How many machines the nodes are, by their kernels' boot ids. Older recipes do not say."""
     driver: str | None = None
     gpus: list[Gpu] = []
 
     def __str__(self) -> str:
-        nodes = f"{self.nodes} nodes with " if self.nodes > 1 else ""
+        on_one = " on one host" if self.hosts == 1 else ""
+        nodes = f"{self.nodes} nodes{on_one} with " if self.nodes > 1 else ""
         if not self.gpus:
             return f"{nodes}{self.cores} cores of {self.cpu}, no GPU"
         return f"{nodes}{len(self.gpus)} x {self.gpus[0].name}, driver {self.driver}"
@@ -108,6 +112,8 @@ class Packages(Document):
     """None in the certificates of torchkiln's first release."""
     base_details: PackageDetails | None = None
     layers: list[LayerSize] | None = None
+    overridden: list[Override] | None = None
+    """The requirements that the spec leaves unmet on purpose."""
 
     @property
     def sizes(self) -> dict[str, int]:

@@ -5,39 +5,87 @@ COPY would give the folders above them the time of the build.
 
 from __future__ import annotations
 
+import grp
 import json
 import os
+import pwd
 import shutil
 import stat
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
+OTHER_IMAGE = Path("/dev/kiln-image")
 
-def place(source: Path, target: Path, mode: str | None) -> None:
-    """Without `mode`, it is what git would record, so the host's umask does not show."""
-    if source.is_dir() and not source.is_symlink():
-        target.mkdir(exist_ok=True)
-        for child in sorted(source.iterdir()):
-            place(child, target / child.name, mode)
-        return
-    target.unlink(missing_ok=True)
-    shutil.copyfile(source, target, follow_symlinks=False)
-    if not source.is_symlink():
-        usual = 0o755 if source.stat().st_mode & stat.S_IXUSR else 0o644
-        target.chmod(int(mode, 8) if mode else usual)
+
+@dataclass
+class Placement:
+    mode: str | None
+    owner: tuple[int, int] | None
+    in_image: bool
+
+    def place(self, source: Path, target: Path) -> None:
+        if source.is_dir() and not source.is_symlink():
+            self.make_folder(target)
+            for child in sorted(source.iterdir()):
+                self.place(child, target / child.name)
+            return
+        target.unlink(missing_ok=True)
+        shutil.copyfile(source, target, follow_symlinks=False)
+        self.hand_over(target)
+        if not source.is_symlink():
+            target.chmod(self.mode_of(source))
+
+    def mode_of(self, source: Path) -> int:
+        """A workspace's file gets what git would record, so the host's umask does not show."""
+        own = stat.S_IMODE(source.stat().st_mode)
+        usual = own if self.in_image else 0o755 if own & stat.S_IXUSR else 0o644
+        return int(self.mode, 8) if self.mode else usual
+
+    def make_folder(self, folder: Path) -> None:
+        """One that is there already keeps its owner."""
+        if not folder.is_dir():
+            folder.mkdir()
+            self.hand_over(folder)
+
+    def hand_over(self, path: Path) -> None:
+        if self.owner:
+            os.chown(path, *self.owner, follow_symlinks=False)
+
+
+def ids_of(owner: str) -> tuple[int, int]:
+    user, _, group = owner.partition(":")
+    try:
+        uid, gid = (int(user),) * 2 if user.isdecimal() else pwd.getpwnam(user)[2:4]
+        return uid, int(group) if group.isdecimal() else grp.getgrnam(group)[2] if group else gid
+    except KeyError:
+        sys.exit(f"The image has no {owner}. Add it in an earlier step, or give UID:GID.")
+
+
+def place_matches(placement: Placement, pattern: str, target: Path) -> None:
+    if not (matches := sorted(OTHER_IMAGE.glob(pattern))):
+        sys.exit(f"Nothing in the other image matches {pattern}. Correct `from`.")
+    for match in matches:
+        relative = match.relative_to(OTHER_IMAGE)
+        for folder in reversed(relative.parents):
+            placement.make_folder(target / folder)
+        placement.place(match, target / relative)
 
 
 def main(folder: Path) -> None:
     plan = json.loads((folder / "plan.json").read_text())
-    source, target = folder / "files", Path(plan["to"])
-    if name := plan["file"]:
-        source /= name
-        if plan["to"].endswith("/") or target.is_dir():
-            target /= name
+    owner, in_image = plan.get("owner"), plan.get("in_image", False)
+    placement, target = Placement(plan["mode"], owner and ids_of(owner), in_image), Path(plan["to"])
+    source = OTHER_IMAGE if in_image else folder / "files" / (plan["file"] or "")
+    if source.is_file() and (plan["to"].endswith("/") or target.is_dir()):
+        target /= plan["file"]
     os.umask(0o022)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        place(source, target.resolve(), plan["mode"])
+        if in_image and plan["pattern"]:
+            place_matches(placement, plan["pattern"], target.resolve())
+        else:
+            placement.place(source, target.resolve())
     except (FileExistsError, IsADirectoryError, NotADirectoryError) as error:
         sys.exit(f"A file and a folder would both be {error.filename}. Give another `to`.")
 

@@ -7,9 +7,8 @@ from pathlib import Path
 from textwrap import indent
 
 from torchkiln.errors import tail
-from torchkiln.launch.job import Job, JobOutcome
+from torchkiln.launch.job import TIMED_OUT, Job, JobOutcome
 
-_TIMED_OUT = 124
 _MAX_NODES_QUOTED = 4
 _HINTS = {
     126: "The command cannot be run. Check its permissions and its first line.",
@@ -30,9 +29,14 @@ class Ending:
     """What the scheduler knows of the cause."""
     timed_out: bool = False
 
+    def under(self, job: Job) -> "Ending":
+        """A job with a grace ends itself at its limit."""
+        return TIME_IS_UP if job.grace and self.status == TIMED_OUT else self
+
     def cause(self, job: Job) -> str:
         if self.timed_out:
-            return f"The job ran past its limit of {job.seconds} s, and was ended."
+            warned = f" It had the last {job.grace} s to save." if job.grace else ""
+            return f"The job ran past its limit of {job.seconds} s, and was ended.{warned}"
         if self.node is None:
             return self.remark
         who = f"Node {self.node} of {job.nodes}" if job.nodes > 1 else "The command"
@@ -40,12 +44,12 @@ class Ending:
         return f"{who} exited with status {self.status}. {hint}".rstrip()
 
 
-TIME_IS_UP = Ending(_TIMED_OUT, timed_out=True)
+TIME_IS_UP = Ending(TIMED_OUT, timed_out=True)
 
 
 def conclude(job: Job, ending: Ending, outputs: Mapping[int, str]) -> JobOutcome:
     """The cause comes last, and before it the node that failed: callers quote the end."""
-    output = outputs.get(0, "")
+    output, ending = outputs.get(0, ""), ending.under(job)
     if ending.status == 0:
         return JobOutcome(0, output)
     spoke = [node for node in sorted(outputs) if node and outputs[node].strip()]

@@ -14,6 +14,10 @@ BACKSTOP_SECONDS = 30
 """Added to the time limit inside the job, which ends it if this process is killed."""
 GRACE_SECONDS = 15
 """How long node 0 has to report after another node has failed."""
+TIMED_OUT = 124
+"""The status that `timeout` gives."""
+KEPT_CHARACTERS = 2**23
+"""How much of the end of a node's output is held in memory. The recipes' results fit."""
 
 OnLine = Callable[[str], None]
 
@@ -66,6 +70,12 @@ class Job:
     """Whether it needs outside network access. On Docker, other jobs get none."""
     name: str = "torchkiln"
     """What the name of each run begins with."""
+    grace: int = 0
+    """The last so many of its `seconds` are for saving: it gets SIGTERM before them."""
+    restarts: int = 0
+    """How often all nodes start again, unless the job has succeeded or was cancelled."""
+    spread: bool = False
+    """Whether each node must be a machine of its own."""
 
     @property
     def has_gpus(self) -> bool:
@@ -79,11 +89,21 @@ class Job:
         values = {"nnodes": self.nodes, "nproc_per_node": self.gpus_per_node or 1, **rendezvous}
         named = {f"PET_{key.upper()}": str(value) for key, value in values.items()}
         # The recipes fail, instead of using the CPU, if these GPUs do not start.
-        return named | {"KILN_GPUS_PER_NODE": str(self.gpus_per_node), **self.env}
+        named["KILN_GPUS_PER_NODE"] = str(self.gpus_per_node)
+        if self.grace:  # or torchrun would kill its workers 30 s after the signal
+            named["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = str(self.grace)
+        return named | dict(self.env)
+
+    @property
+    def watched_seconds(self) -> int:
+        """When the launcher ends a start. With a grace, the job's own limit comes first."""
+        return self.seconds + (BACKSTOP_SECONDS if self.grace else 0)
 
     @property
     def limited_command(self) -> list[str]:
         limit = ["timeout", "--kill-after=10", str(self.seconds + BACKSTOP_SECONDS)]
+        if self.grace:
+            limit = ["timeout", f"--kill-after={self.grace}", str(self.seconds - self.grace)]
         return [*limit, *self.entrypoint, *self.command]
 
 

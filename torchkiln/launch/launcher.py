@@ -17,6 +17,8 @@ class Launcher(ABC):
     """It has `env` and `mounts`, which `settings.additions(root).to(job)` gives to a job."""
     is_cluster: ClassVar[bool] = True
     """A cluster has a queue, and pulls images from a registry. Other launchers use the engine."""
+    starts_nodes_together: ClassVar[bool] = True
+    """If not, it tells the nodes itself how long they may wait for each other."""
 
     @classmethod
     @abstractmethod
@@ -27,7 +29,7 @@ class Launcher(ABC):
     def run(self, job: Job, *, log: Path | None = None, on_line: OnLine = ignore) -> JobOutcome:
         """Run to the end, and leave nothing behind. Raise if the job never starts.
 
-        `log` and `on_line` get node 0's output. The outcome has all of that too, and after a
+        `log` and `on_line` get node 0's output. The outcome has the end of that too, and after a
         failure the last lines of the other nodes and the cause.
         """
 
@@ -47,6 +49,9 @@ class Launcher(ABC):
     def default_gpus(self, nodes: int) -> int:
         """Per node, for an image that has CUDA."""
         return 1
+
+    def allows_root(self) -> bool:
+        return True
 
     def default_user(self) -> str:
         """Empty for the image's own."""

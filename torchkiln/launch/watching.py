@@ -10,6 +10,7 @@ from torchkiln.launch.ending import TIME_IS_UP, Ending
 from torchkiln.launch.job import Job
 
 _OUTAGE_SECONDS = 300
+_RESTART_SECONDS = 900  # schedulers hold a restart back by minutes on purpose
 _QUIET_SECONDS = 5  # every job waits briefly, so that is not reported
 
 
@@ -22,7 +23,8 @@ class Waiting:
 
 @dataclass(frozen=True)
 class Running:
-    pass
+    start: object = None
+    """Tells one start of the job from the next."""
 
 
 State = Waiting | Running | Ending
@@ -30,8 +32,10 @@ State = Waiting | Running | Ending
 
 def watch(poll: Callable[[], State], job: Job, start_seconds: int | None) -> Ending:
     """The wait has a limit of its own, by default as long as the job's."""
-    submitted = last_response = time.monotonic()
-    started, told, start_limit = None, "", start_seconds or job.seconds
+    waiting_since = last_response = time.monotonic()
+    running: tuple[Running, float] | None = None
+    last_start: Running | None = None
+    told, start_limit = "", start_seconds or job.seconds
     while True:
         try:
             state, last_response = poll(), time.monotonic()
@@ -40,15 +44,26 @@ def watch(poll: Callable[[], State], job: Job, start_seconds: int | None) -> End
                 raise
             time.sleep(2)
             continue
-        waited = last_response - submitted
         if isinstance(state, Ending):
             return state
-        if isinstance(state, Waiting) and started is None:
+        if isinstance(state, Waiting) and running:  # it was requeued, or preempted
+            running, waiting_since, start_limit = (
+                None,
+                last_response,
+                max(start_limit, _RESTART_SECONDS),
+            )
+        waited = last_response - waiting_since
+        if isinstance(state, Waiting):
             if state.permanent or waited > start_limit:
                 verdict = "cannot start" if state.permanent else f"did not start in {start_limit} s"
                 raise Failed(f"The job {verdict}: {state.reason.rstrip('.')}.", state.fix)
             if state.reason != told and waited > _QUIET_SECONDS:
                 terminal.say(f"Waiting to start: {(told := state.reason)}")
-        elif last_response - (started := started or last_response) > job.seconds:
+        elif not running or running[0] != state:
+            running = state, last_response
+            if last_start not in (None, state):
+                terminal.say("The job has started again.")
+            last_start = state
+        elif last_response - running[1] > job.watched_seconds:
             return TIME_IS_UP
         time.sleep(min(0.5 + waited / 60, 10))  # schedulers are shared, and dislike being polled

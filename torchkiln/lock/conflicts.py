@@ -12,7 +12,9 @@ from torchkiln.lock.environment import Environment
 from torchkiln.parsing.location import Location
 from torchkiln.spec.wanted import Wanted
 
-NO_ISOLATION = "Give it a step of its own, with `build: {isolation: false}`."
+NO_ISOLATION = (
+    "Give the step `build: {isolation: false}`, with `packages: [NAME]` if it has others."
+)
 _NEED = (
     r"(?:(?<=depends on )|(?<=depend on )|(?<= and ))([\w.-]+)(?:\{.*?\})?([<>=!~]\S+)(?! depend)\s"
 )

@@ -57,7 +57,10 @@ class Environment:
         return replace(self, installed={**kept, **added}, had_cuda=self.has_cuda)
 
     def broken_in(
-        self, later: "Environment", extras: Mapping[str, Collection[str]] | None = None
+        self,
+        later: "Environment",
+        extras: Mapping[str, Collection[str]] | None = None,
+        ignoring: Collection[str] = (),
     ) -> dict[str, Requirement]:
         """The packages that stay, each with a requirement that holds now and not `later`."""
         return {
@@ -66,6 +69,7 @@ class Environment:
             if later.installed.get(name) is found
             for requirement in requirements_of(found)
             if self.target.applies(requirement.marker, (extras or {}).get(name, ()))
+            and name_of(requirement) not in ignoring
             and self.satisfies(requirement)
             and not later.satisfies(requirement)
         }

@@ -1,6 +1,6 @@
 """Bad resolutions that uv cannot detect. Each guard maps a constraint for uv to its reason."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from packaging.version import Version
 
@@ -12,17 +12,19 @@ from torchkiln.lock.project_files import ProjectFiles
 Guards = dict[str, Guard]
 
 
-def keep_dependents_working(now: Environment, later: Environment) -> Guards:
+def keep_dependents_working(
+    now: Environment, later: Environment, overridden: Collection[str] = ()
+) -> Guards:
     """Pin each package that the change would break, so that uv has to keep it working."""
     guards = {}
-    for name, requirement in now.broken_in(later).items():
+    for name, requirement in now.broken_in(later, ignoring=overridden).items():
         needed = name_of(requirement)
         if now.provider(needed) not in now.replaceable and now.version(name):
             guards[f"{name}=={now.version(name)}"] = Guard(
                 f"would change {needed} to {later.version(needed)}, but {name} "
                 f"{now.version(name)}, which is installed, needs {needed}{requirement.specifier}.",
                 f"Choose a version that fits, name a newer {name} in this step, "
-                f"or `uninstall` {name} before it.",
+                f"`uninstall` {name} before it, or insist with `overrides`.",
             )
     return guards
 

@@ -33,7 +33,10 @@ def checksum(
     """A hash of all that affects resolution. It is the same in every checkout."""
     steps = [_resolution_inputs(step, with_leftovers) for step in variant.locked_steps]
     ancestry = parent.fingerprint if parent else None
-    return hash_data([variant.base, platform, ancestry, variant.spec.replace, steps])
+    # What later releases added counts only where it is used, so that stored locks stay current.
+    return hash_data(
+        [variant.base, platform, ancestry, variant.spec.replace, steps, *variant.images]
+    )
 
 
 def has_checksum(lock: Lock, variant: Variant, platform: str, parent: Lock | None) -> bool:
@@ -48,9 +51,16 @@ def lost_entry(variant: Variant, lock: Lock) -> str | None:
         addresses = (without_credentials(each.origin.address or "") for each in section.added)
         has = {*section.versions, *addresses}
         has |= {name for name, vendors in VENDOR_NAMES.items() if vendors in has}
-        for wanted in step.request.wanted if isinstance(step, PipStep) else ():
-            if target.applies(wanted.marker) and (wanted.name or wanted.address) not in has:
-                return f"its entry for {wanted.name or wanted.address}"
+        wanted = step.request.wanted if isinstance(step, PipStep) else []
+        # A project's requirement may be left out, and an override may take any package away.
+        optional = (
+            {each.name for each in step.request.overrides} if isinstance(step, PipStep) else ()
+        )
+        for each in (w for w in wanted if target.applies(w.marker) and not w.yields_to_base):
+            if (each.name or each.address) not in {*has, *optional}:
+                return f"its entry for {each.name or each.address}"
+    if missing := [image for image in variant.images if image not in (lock.images or {})]:
+        return f"its entry for {missing[0]}"
     return "an entry" if lock.entries not in (None, lock.hash_entries()) else None
 
 
@@ -60,7 +70,12 @@ def _resolution_inputs(step: LockedStep, with_leftovers: bool) -> object:
     assert isinstance(step, PipStep), "the other locked kind"
     pip_request = step.request
     places = [pip_request.index or "", *pip_request.extra_indexes, *pip_request.find_links]
-    return {
+    newer = {
+        "overrides": [each.text for each in pip_request.overrides],
+        "only_binary": pip_request.only_binary,
+        "project": [sorted(each.extras) for each in pip_request.wanted if each.yields_to_base],
+    }
+    return {name: value for name, value in newer.items() if value} | {
         "wanted": [
             [w.text, sorted(w.hashes), path_digest(w, with_leftovers)] for w in pip_request.wanted
         ],

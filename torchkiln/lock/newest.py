@@ -33,7 +33,7 @@ class Newest:
 
     def solve(self) -> Solution:
         """uv stops at its first solution, in which a package may be older than it has to be."""
-        solution, pins = self.resolver.solve(self.problem, self.wanted), self.resolver.pins
+        solution, pins = self.resolver.solve(self.problem, self._with_hashes), self.resolver.pins
         for name in self._asked:
             if name in solution.new and (best := self._newer(name, solution)) and name not in pins:
                 with suppress(BadInput):
@@ -46,6 +46,11 @@ class Newest:
         moved = [name for name in solution.new if name in self.problem.environment.installed]
         found = (self._explain(n, solution, later) for n in dict.fromkeys([*self._asked, *moved]))
         return list(filter(None, found))
+
+    @property
+    def _with_hashes(self) -> list[Wanted]:
+        """A constraint's hashes say which file to take, as a requirement's do."""
+        return [*self.wanted, *(b for b in self.bounds if b.hashes and b not in self.wanted)]
 
     @property
     def _asked(self) -> dict[str, Wanted]:
@@ -134,7 +139,7 @@ class Newest:
             constraints=[*self.problem.constraints, *limits],
             preferences=solution.versions,
         )
-        return self.resolver.solve(problem, self.wanted)
+        return self.resolver.solve(problem, self._with_hashes)
 
     def _moved_pins(self, before: Solution, after: Solution) -> list[str]:
         moved = (name for name, new in after.versions.items() if before.versions.get(name) != new)

@@ -15,6 +15,7 @@ from torchkiln.lock.environment import Environment, requirements_of, without_url
 from torchkiln.lock.fetcher import Fetcher
 from torchkiln.lock.guards import loses_cuda
 from torchkiln.lock.newest import Newest
+from torchkiln.lock.overrides import overridden
 from torchkiln.lock.resolver import Resolver
 from torchkiln.lock.source_packages import RunJob, lock_source
 from torchkiln.lock.sources import Source
@@ -43,10 +44,10 @@ class PipSection:
 
     def lock(self) -> Section:
         pip_request = self.step.request
-        for wanted in self._wanted:
+        for wanted in [*self._wanted, *filter(self._applies, pip_request.overrides)]:
             self._refuse_replacing(wanted)
         settled, asked = self._settle()
-        named = {*settled, *(wanted.name for wanted in self._wanted)}
+        named = {*settled, *self._overrides, *(wanted.name for wanted in self._wanted)}
         limits = [
             *pip_request.constraints,
             *(each for each in self.earlier if each.name not in named),
@@ -57,10 +58,15 @@ class PipSection:
             [wanted.named(name) + wanted.specifier for name, wanted in asked],
             constraints=[f"{each.name}{each.specifier}" for each in limits],
             given={name: self._offer(package) for name, package in settled.items()},
-            options=self._options + ([] if self.step.dependencies else ["--no-deps"]),
+            options=self._options
+            + self._only_binary
+            + ([] if self.step.dependencies else ["--no-deps"]),
             keeps_cuda=self.environment.has_cuda and not self._asks_for_cpu,
+            overrides=self._overrides,
         )
-        newest = Newest(self._resolver, problem, self._wanted, [*self._wanted, *limits])
+        bounds = [each for each in (*self._wanted, *limits) if each.name not in self._overrides]
+        bounds += filter(self._applies, pip_request.overrides)
+        newest = Newest(self._resolver, problem, self._wanted, bounds)
         solution = newest.solve()
         added = [
             package
@@ -84,13 +90,15 @@ class PipSection:
             relies_on=solution.relies_on,
             asked=sorted({later.provider(name) for name, each in asked if each in self._wanted}),
             held_back=newest.held_back(solution, later),
+            overrides=[line for lines in self._overrides.values() for line in lines] or None,
+            overridden=overridden(self._overrides, self.environment, later) or None,
         )
 
     @property
     def _asks_for_cpu(self) -> bool:
         """Only the step can ask for a CPU build. A parent or this machine's indexes cannot."""
         pip_request = self.step.request
-        versions = [each.specifier for each in (*self._wanted, *pip_request.constraints)]
+        versions = [each.specifier for each in (*self._wanted, *self._constraints)]
         places = [pip_request.index or "", *pip_request.extra_indexes, *pip_request.find_links]
         return any("+cpu" in text for text in versions) or any(
             "cpu" in urlsplit(url).path.split("/") for url in places
@@ -101,6 +109,24 @@ class PipSection:
         return list(filter(self._applies, self.step.request.wanted))
 
     @cached_property
+    def _constraints(self) -> list[Wanted]:
+        return list(filter(self._applies, self.step.request.constraints))
+
+    @cached_property
+    def _overrides(self) -> dict[str, list[str]]:
+        """One whose marker does not hold takes its package out of every requirement."""
+        found: dict[str, list[str]] = {}
+        for each in self.step.request.overrides:
+            # A project's word on a protected package is that any version will do.
+            line = str(each.name) if self._yields(each) else each.text
+            found.setdefault(str(each.name), []).append(line)
+        return found
+
+    @property
+    def _only_binary(self) -> list[str]:
+        return [f"--only-binary={name}" for name in self.step.request.only_binary]
+
+    @cached_property
     def _resolver(self) -> Resolver:
         return Resolver(self.fetcher, self.pins, self.upgrades)
 
@@ -109,7 +135,10 @@ class PipSection:
         return ["--prerelease=allow"] if self.step.request.prereleases else []
 
     def _applies(self, wanted: Wanted) -> bool:
-        return self.environment.target.applies(wanted.marker)
+        return self.environment.target.applies(wanted.marker) and not self._yields(wanted)
+
+    def _yields(self, wanted: Wanted) -> bool:
+        return wanted.yields_to_base and self.environment.is_protected(wanted.name or "")
 
     def _settle(self) -> tuple[dict[str, LockedPackage], list[tuple[str, Wanted]]]:
         """Lock what uv cannot choose or inspect. Return it, and each requirement with its name."""
@@ -121,15 +150,16 @@ class PipSection:
             if wanted.name in settled and not named_here:
                 continue
             name = wanted.name or ""
-            if wanted.address or self.step.build:
-                package = self._lock_directly(wanted, named_here)
+            builds = named_here and self.step.builds(wanted.name)
+            if wanted.address or builds:
+                package = self._lock_directly(wanted, builds)
                 self._refuse_replacing(wanted, name := package.name)
                 settled[name] = package
                 pending += self._dependencies_by_url(package, wanted)
             requirements.append((name, wanted))
         return settled, requirements
 
-    def _lock_directly(self, wanted: Wanted, named_here: bool) -> LockedPackage:
+    def _lock_directly(self, wanted: Wanted, takes_options: bool) -> LockedPackage:
         origin = self._origin(wanted)
         label = wanted.name or wanted.text
         if origin.is_wheel:
@@ -137,7 +167,7 @@ class PipSection:
             package = LockedPackage(name=name, version=found.version, origin=origin)
             self._check_platform(origin.file or "", wanted)
         else:
-            package = self._lock_source(label, origin, named_here)
+            package = self._lock_source(label, origin, takes_options)
         if wanted.name not in (None, package.name):
             cause = f"{wanted.address} holds {package.name}, not {wanted.name}."
             raise BadInput(cause, "Correct the name.", where=wanted.where)
@@ -145,7 +175,7 @@ class PipSection:
 
     def _origin(self, wanted: Wanted) -> Origin:
         if not wanted.address:
-            limits = [c for c in self.step.request.constraints if c.name == wanted.name]
+            limits = [c for c in self._constraints if c.name == wanted.name]
             problem = Problem(
                 Environment(self.environment.target),
                 [f"{each.name}{each.specifier}" for each in (wanted, *limits)],
@@ -155,8 +185,8 @@ class PipSection:
         pinned = (pin.origin for pin in self.pins.values() if pin.origin.address == wanted.address)
         return (not wanted.path and next(pinned, None)) or self.fetcher.locate(wanted)
 
-    def _lock_source(self, name: str, origin: Origin, named_here: bool) -> LockedPackage:
-        source = Source(self.fetcher, self.step, name, origin, named_here)
+    def _lock_source(self, name: str, origin: Origin, takes_options: bool) -> LockedPackage:
+        source = Source(self.fetcher, self.step, name, origin, takes_options)
         return lock_source(source, self.environment, list(self.pins.values()), self.run_job)
 
     def _dependencies_by_url(self, package: LockedPackage, wanted: Wanted) -> list[Wanted]:
@@ -187,7 +217,8 @@ class PipSection:
         name = name or wanted.name or ""
         if self.environment.is_protected(name):
             fits = self.environment.satisfies(Requirement(f"{name}{wanted.specifier}"))
-            if wanted.address or self.step.build or not fits:
+            builds = self.step.builds(name) and wanted in self._wanted
+            if wanted.address or builds or not fits:
                 asker = f"This step asks for {wanted.text}"
                 raise would_replace(asker, name, self.environment, wanted.where)
 
@@ -202,7 +233,7 @@ class PipSection:
 
     def _check_hashes(self, package: LockedPackage) -> None:
         origin = package.origin
-        for wanted in self._wanted:
+        for wanted in [*self._wanted, *self._constraints]:
             is_it = wanted.name == package.name or (
                 origin.address and wanted.address == origin.address
             )

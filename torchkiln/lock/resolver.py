@@ -56,7 +56,7 @@ class Resolver:
                 raise explain(str(error), wanted, environment, applied, where) from None
             outline = self._outline(solution, environment.target)
             later = environment.changed({**outline, **problem.given})
-            holds = guards.keep_dependents_working(environment, later)
+            holds = guards.keep_dependents_working(environment, later, problem.overrides)
             limits = guards.keep_torch_on(environment, later) | self._unfit(solution, problem)
             if not (holds or limits):
                 return solution

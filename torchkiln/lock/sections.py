@@ -16,6 +16,7 @@ from torchkiln.lock.protection import linked_against
 from torchkiln.lock.side_effects import warn_of_side_effects
 from torchkiln.lock.sources import SourceJob
 from torchkiln.lock.target import Target
+from torchkiln.spec.requirements import PipRequest
 from torchkiln.spec.settings import Settings
 from torchkiln.spec.steps.pip import PipStep
 from torchkiln.spec.steps.step import LockedStep
@@ -96,12 +97,18 @@ def lock_sections(
         if is_own:
             section = section.model_copy(update={"orphans": _orphans(section, environment, later)})
             warn_of_side_effects(variant, step, section, environment, later)
-        wanted = step.request.wanted if isinstance(step, PipStep) else []
+        wanted = _standing(step.request) if isinstance(step, PipStep) else []
         overruled = {*section.removed, *(each.name for each in wanted)}
         earlier = [*(each for each in earlier if each.name not in overruled), *wanted]
         sections.append(section)
         environment = later
     return sections[len(inherited) :]
+
+
+def _standing(request: PipRequest) -> list[Wanted]:
+    """What later steps must keep to."""
+    overridden = {each.name for each in request.overrides}
+    return [*(each for each in request.wanted if each.name not in overridden), *request.overrides]
 
 
 def _wheel_sizes(section: Section, fetcher: Fetcher) -> dict[str, int]:

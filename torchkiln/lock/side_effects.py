@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from torchkiln import terminal
@@ -53,8 +54,11 @@ def _on_the_base(
             f"This orphans {', '.join(section.orphans)}: the base built them for the package "
             "that goes. `uninstall` them, or build them again from source."
         )
+    for each in section.overridden or ():
+        yield f"{each.package} needs {each.needs}, and `overrides` gives it {each.has or 'none'}."
+    said = {*section.orphans, *(each.package for each in section.overridden or ())}
     for name, needs in now.broken_in(later).items():
-        if name not in section.orphans:
+        if name not in said:
             yield f"{name} needs {needs}, which this step takes away."
     for package in section.added:
         family = _CUDA_SUFFIX.sub("-cu", package.name)
@@ -84,6 +88,11 @@ def _not_as_asked(step: LockedStep, section: Section, later: Environment) -> Ite
                     "it is removed if it is there."
                 )
     requested = step.request.wanted if isinstance(step, PipStep) else []
+    for wanted in requested:
+        name = wanted.name or ""
+        is_left_out = wanted.yields_to_base and later.is_protected(name)
+        if is_left_out and not later.satisfies(Requirement(name + wanted.specifier)):
+            yield f"The project asks for {wanted.text}, and gets the base's {later.version(name)}."
     for wanted in (each for each in requested if each.name in (section.asked or ())):
         found = later.installed[wanted.name or ""]
         has = set(map(canonicalize_name, found.extras))

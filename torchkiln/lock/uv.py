@@ -45,6 +45,8 @@ class Problem:
     options: Sequence[str] = ()
     keeps_cuda: bool = False
     """No CPU build may be chosen."""
+    overrides: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """By package: the requirements that replace all others on it."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,7 @@ def solve(problem: Problem, indexes: Indexes, cache: Path) -> dict[str, ChosenFi
         command = [
             *(find_uv_bin(), "pip", "compile", "requirements.in", "--no-config"),
             *("--constraints=constraints.in", "--build-constraints=build.in"),
+            *(["--overrides=overrides.in"] if problem.overrides else []),
             *("--output-file=pylock.toml", "--format=pylock.toml", "--color=never"),
             *(f"--python={sys.executable}", f"--python-version={target.python}"),
             *(f"--python-platform={target.uv_platform}", f"--cache-dir={cache}"),
@@ -114,6 +117,7 @@ def _write_inputs(problem: Problem, indexes: Indexes, folder: Path) -> None:
     files = {
         "requirements.in": [*places, *problem.requirements],
         "constraints.in": constraints,
+        "overrides.in": [line for lines in problem.overrides.values() for line in lines],
         "build.in": for_builds,
         "pylock.toml": [
             'lock-version = "1.0"',

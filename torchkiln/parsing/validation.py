@@ -1,13 +1,13 @@
-"""Validates data against a model, and turns the first error into a readable message."""
+"""Validates data against a model, and turns each error into a readable message."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
-from pydantic_core import PydanticCustomError
+from pydantic_core import ErrorDetails, PydanticCustomError
 
-from torchkiln.errors import BadInput
+from torchkiln.errors import BadInput, Problems
 from torchkiln.parsing.location import Location
 
 _EXPECTED = {
@@ -24,6 +24,10 @@ class Null(str):
     """An unquoted `null` or `~`: absence after one of our keys, and text as a variable's value."""
 
 
+class _Fix(str):
+    """Stands in for the value of an unknown key."""
+
+
 class Strict(BaseModel):
     """A mapping in a user's file: an unknown key is an error, and an empty one is absent."""
 
@@ -37,10 +41,9 @@ class Strict(BaseModel):
         if not isinstance(data, dict):
             return data
         known = [field.alias or name for name, field in cls.model_fields.items()]
-        for key in data:
-            if key not in known:
-                raise problem(f"`{key}` is not a key here", suggest(key, known), key=key)
-        return {key: value for key, value in data.items() if not isinstance(value, Null | None)}
+        given = {key: value for key, value in data.items() if not isinstance(value, Null | None)}
+        # pydantic refuses an unknown key with its value, which so brings the fix along.
+        return given | {key: _Fix(suggest(key, known)) for key in data if key not in known}
 
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -59,22 +62,33 @@ def suggest(typed: str, known: Iterable[str]) -> str:
 
 
 def validate(model: type[Model], data: object, where: Location) -> Model:
-    try:
-        return model.model_validate(data)
-    except ValidationError as error:
-        first = error.errors()[0]
+    with Problems() as problems:
+        try:
+            return model.model_validate(data)
+        except ValidationError as error:
+            found = error.errors()
+        misspelt = {each["loc"][:-1] for each in found if isinstance(each["input"], _Fix)}
+        for each in found:  # a key that is missing is most often the one that is misspelt
+            if each["type"] != "missing" or each["loc"][:-1] not in misspelt:
+                problems.add(_explained(each, where))
+    raise AssertionError("a failed validation has a problem")
+
+
+def _explained(error: ErrorDetails, where: Location) -> BadInput:
     # pydantic puts the chosen member of a union into the path; ours are named in <brackets>.
-    keys = [key for key in first["loc"] if not str(key).startswith(("<", "["))]
+    keys = [key for key in error["loc"] if not str(key).startswith(("<", "["))]
     name = next((key for key in reversed(keys) if isinstance(key, str)), "the file")
-    context = first.get("ctx", {})
-    if first["type"] == "problem":
+    context = error.get("ctx", {})
+    if error["type"] == "problem":
         keys += [context["key"]] if context["key"] else []
         cause, fix = f"{context['cause']}.", context["fix"]
-    elif first["type"] == "missing":
+    elif isinstance(error["input"], _Fix):
+        cause, fix = f"`{error['loc'][-1]}` is not a key here.", error["input"]
+    elif error["type"] == "missing":
         cause, fix = f"`{name}` is missing or empty.", "Give it a value."
-    elif first["type"] == "literal_error":
-        cause, fix = f"`{name}` cannot be {first['input']!r}.", f"Use {context['expected']}."
+    elif error["type"] == "literal_error":
+        cause, fix = f"`{name}` cannot be {error['input']!r}.", f"Use {context['expected']}."
     else:
-        cause = f"`{name}` cannot be {repr(first['input'])[:120]}."
-        fix = f"Write {_EXPECTED[first['type']]}." if first["type"] in _EXPECTED else first["msg"]
-    raise BadInput(cause, fix, where=where.at(*keys))
+        cause = f"`{name}` cannot be {repr(error['input'])[:120]}."
+        fix = f"Write {_EXPECTED[error['type']]}." if error["type"] in _EXPECTED else error["msg"]
+    return BadInput(cause, fix, where=where.at(*keys))

@@ -118,3 +118,6 @@ Size = Annotated[
     Text,
     matching(r"(?i)\d{1,6}(\.\d{1,3})? ?[MGT]i?B", "a size", "Write it with a unit: 25GB, 800MiB."),
 ]
+User = Annotated[
+    Text, matching(r"\w[\w.-]*(?::\w[\w.-]*)?", "a user", "Write NAME, UID or UID:GID.")
+]

@@ -26,6 +26,8 @@ class LaunchOptions:
     workdir: str | None
     user: str | None
     name: str
+    grace: int = 0
+    restarts: int = 0
 
 
 def check_reference(ref: str) -> None:
@@ -64,6 +66,8 @@ def job_for(launcher: Launcher, options: LaunchOptions, verified: Verified) -> J
         workdir=options.workdir or config.runtime.get("WorkingDir", ""),
         online=True,
         name=options.name,
+        grace=options.grace,
+        restarts=options.restarts,
     )
 
 
@@ -75,5 +79,9 @@ def run_to_its_end(
         log.parent.mkdir(parents=True, exist_ok=True)
     outcome = launcher.run(job, log=log, on_line=on_line)
     if not outcome.succeeded:
-        fix = "Give it longer with --time." if outcome.timed_out else ""
+        fix = (
+            "Give it longer with --time, or let it go on with --restarts."
+            if outcome.timed_out
+            else ""
+        )
         raise Failed(outcome.cause, fix, detail=outcome.others)

@@ -1,7 +1,7 @@
 """Keeps each variant's lock current."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -9,7 +9,7 @@ from packaging.utils import canonicalize_name
 
 from torchkiln import terminal
 from torchkiln.build.base_images import provide_base
-from torchkiln.build.base_pins import pin_base
+from torchkiln.build.base_pins import pin_base, pin_images
 from torchkiln.build.builder import Builder
 from torchkiln.build.depth import require_room
 from torchkiln.build.plan import Plan
@@ -26,7 +26,7 @@ from torchkiln.lock.side_effects import conflict_warnings
 from torchkiln.lock.sources import SourceJob
 from torchkiln.pipeline.run import Run
 from torchkiln.pipeline.services import Services
-from torchkiln.pipeline.stored_locks import base_is_current, note_needs, plan_of, staleness
+from torchkiln.pipeline.stored_locks import base_is_current, note_needs, pins_in, plan_of, staleness
 from torchkiln.spec.steps.pip import PipStep
 from torchkiln.spec.variant import Variant
 
@@ -135,6 +135,8 @@ def _renew(
         )
     locker.fetch_base(services, variant, pin)
     image = provide_base(site, variant, pin)
+    kept = pins_in([old] if old and not upgrade.everything else [])
+    images = pin_images(site, variant, platform, kept | pins_in(ancestors))
     inherited = [section for lock in ancestors for section in lock.sections]
     with terminal.progress(f"Locking {variant}") as report:
         inventory = read_inventory(site.engine, image.image, image.config, services.settings.home)
@@ -149,7 +151,8 @@ def _renew(
         )
 
         def run_job(so_far: list[Section], job: SourceJob, output: Path) -> None:
-            Builder(site, report).read_metadata(Plan.of(variant, base, so_far), job, output)
+            plan = replace(Plan.of(variant, base, so_far), pins=pins_in(ancestors) | images)
+            Builder(site, report).read_metadata(plan, job, output)
 
         renewal = Renewal.of(None if upgrade.everything else old, base, upgrade.packages)
         room = require_room(Plan.of(variant, base, []), image.config)
@@ -165,5 +168,6 @@ def _renew(
         base=base,
         inherited={n: before.get(n) for n in changed if before.get(n) != base.packages.get(n)},
         sections=sections,
+        images=images or None,
     )
     return lock.model_copy(update={"entries": lock.hash_entries()})

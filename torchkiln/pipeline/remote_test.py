@@ -17,7 +17,7 @@ from torchkiln.formats.checks import is_image_check
 from torchkiln.formats.results import Results
 from torchkiln.hashing import hex_of
 from torchkiln.launch.gpus import usable_gpus
-from torchkiln.launch.job import Job
+from torchkiln.launch.job import UNKNOWN_USER, Job
 from torchkiln.launch.launcher import Launcher
 from torchkiln.lock.inventory import read_inventory
 from torchkiln.paths import Output, build_folder
@@ -112,14 +112,18 @@ class _Test:
         found, nodes, seconds = self.found, self.options.nodes, self.services.settings.test_seconds
         gpus = self._gpus(gpus_on_a_cluster)
         job = recipes_job(found.name, found.config, seconds, nodes=nodes, **gpus)
+        if not self.launcher.allows_root():  # then the nodes' driver must be new enough by itself
+            job = replace(job, user=UNKNOWN_USER, read_only=True)
         if nodes == 1:
             return job
         fabric = self.options.fabric or (found.checks and found.checks.spec.fabric)
+        # Node 0 must give up on a missing node in time to say so.
+        patience = {"KILN_NODE_SECONDS": str(min(_NODE_SECONDS, max(1, seconds // 2)))}
         return replace(
             job,
             command=[*job.command, *([f"--fabric={fabric}"] if fabric else [])],
-            # Node 0 must give up on a missing node in time to say so.
-            env={"KILN_NODE_SECONDS": str(min(_NODE_SECONDS, max(1, seconds // 2)))},
+            env=patience if self.launcher.starts_nodes_together else {},
+            spread=job.has_gpus,
         )
 
     def _gpus(self, on_a_cluster: int) -> dict[str, object]:

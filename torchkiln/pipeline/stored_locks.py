@@ -28,7 +28,13 @@ def current_locks(services: Services, variant: Variant) -> list[Lock]:
 
 def plan_of(variant: Variant, locks: list[Lock], fleet: Fleet | None = None) -> Plan:
     sections = [section for lock in locks for section in lock.sections]
-    return replace(Plan.of(variant, locks[0].base if locks else None, sections), fleet=fleet or {})
+    plan = Plan.of(variant, locks[0].base if locks else None, sections)
+    return replace(plan, fleet=fleet or {}, pins=pins_in(locks))
+
+
+def pins_in(locks: list[Lock]) -> dict[str, BasePin]:
+    """The images that steps copy from. An ancestor's pin holds for its descendants."""
+    return {name: pin for lock in reversed(locks) for name, pin in (lock.images or {}).items()}
 
 
 def locked_plan(services: Services, variant: Variant) -> Plan | None:
@@ -40,7 +46,10 @@ def locked_plan(services: Services, variant: Variant) -> Plan | None:
 
 def note_needs(services: Services, plan: Plan, image: str | None = None) -> None:
     """So that no `clean`, in this workspace or another, takes what the plan uses."""
-    images = [image, base_image(plan.variant, plan.base, services.settings)] if image else None
+    bases = [
+        base_image(plan.variant, p, services.settings) for p in (plan.base, *plan.pins.values())
+    ]
+    images = [image, *bases] if image else None
     Ledger(services.settings.home).note_needs(plan.variant.lock_file, store_entries(plan), images)
 
 

@@ -1,5 +1,6 @@
 """image.yaml, as it is written."""
 
+import re
 from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, model_validator
@@ -7,6 +8,9 @@ from pydantic import AfterValidator, BeforeValidator, model_validator
 from torchkiln.formats.levels import Level
 from torchkiln.parsing.validation import Strict, problem
 from torchkiln.parsing.values import (
+    ONE_OR_MANY,
+    SCALAR_OR_LIST,
+    WORDS,
     Command,
     ImageReference,
     PathInImage,
@@ -14,6 +18,7 @@ from torchkiln.parsing.values import (
     Size,
     Text,
     TextOrEmpty,
+    User,
     Variables,
     VariantName,
     Words,
@@ -24,9 +29,6 @@ from torchkiln.spec.steps import AnyStep
 from torchkiln.spec.steps.run import Secrets
 from torchkiln.spec.steps.uninstall import NamePatterns
 
-User = Annotated[
-    Text, matching(r"\w[\w.-]*(?::\w[\w.-]*)?", "a user", "Write NAME, UID or UID:GID.")
-]
 LabelName = Annotated[
     str,
     matching(
@@ -35,6 +37,19 @@ LabelName = Annotated[
         "Use letters, digits and . _ / -.",
     ),
 ]
+Volume = Annotated[
+    PathInImage, matching(r"(/[\w.@+-]+)+/?", "a plain path", "Use letters, digits and . _ - @ +.")
+]
+
+
+def _port(value: str) -> str:
+    found = re.fullmatch(r"([0-9]{1,5})(/tcp|/udp)?", value)
+    if not (found and 0 < int(found[1]) < 2**16):
+        raise problem(f"{value[:200]!r} is not a port", "Write it as in 8888, or 53/udp.")
+    return f"{int(found[1])}{found[2] or '/tcp'}"
+
+
+Port = Annotated[Text, AfterValidator(_port)]
 
 
 class Adoption(Strict):
@@ -115,6 +130,8 @@ class ImageSpec(VariantSpec):
     workdir: PathInImage | None = None
     entrypoint: Command | None = None
     cmd: Command | None = None
+    expose: Annotated[list[Port], WORDS, SCALAR_OR_LIST] = []
+    volumes: Annotated[list[Volume], ONE_OR_MANY, SCALAR_OR_LIST] = []
     labels: dict[LabelName, TextOrEmpty] = {}
 
     @model_validator(mode="after")

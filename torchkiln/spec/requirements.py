@@ -1,12 +1,12 @@
 """Reads a `pip` step. Its items, and the files that they name, are in pip's requirements format."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from torchkiln.credentials import check_url
-from torchkiln.errors import BadInput
+from torchkiln.errors import BadInput, Problems
 from torchkiln.parsing.location import Location
 from torchkiln.parsing.text_file import read_text
 from torchkiln.spec.wanted import Wanted, parse_wanted
@@ -27,11 +27,14 @@ _INSTEAD = {
     "--editable": "Name the path or address without -e; it is built into a wheel.",
     "--no-build-isolation": "Give the step `build: {isolation: false}`.",
     "--config-settings": "Give the step `build: {config_settings: {NAME: VALUE}}`.",
-    "--no-binary": "Give the step `build: {isolation: true}`.",
+    "--no-binary": "Give the step `build: {packages: [NAME]}`.",
     "--no-deps": "Give the step `dependencies: false`.",
     "--upgrade": "Name the minimum version that you need, as in `pillow>=11`.",
 }
-_SUPPORTED = "A step takes -r, -c, -i, -f, --extra-index-url, --trusted-host, --pre and --hash."
+_SUPPORTED = (
+    "A step takes -r, -c, -i, -f, --extra-index-url, --trusted-host, --only-binary, --pre "
+    "and --hash."
+)
 
 
 @dataclass
@@ -39,27 +42,14 @@ class PipRequest:
     where: Location
     wanted: list[Wanted] = field(default_factory=list)
     constraints: list[Wanted] = field(default_factory=list)
+    overrides: list[Wanted] = field(default_factory=list)
+    only_binary: list[str] = field(default_factory=list)
     index: str | None = None
     extra_indexes: list[str] = field(default_factory=list)
     find_links: list[str] = field(default_factory=list)
     trusted_hosts: list[str] = field(default_factory=list)
     prereleases: bool = False
     files: list[Path] = field(default_factory=list)
-
-    def check_buildable(self, builds: bool, patches: bool) -> None:
-        if patches and len(self.wanted) != 1:
-            raise BadInput(
-                f"Patches apply to one package, and this step names {len(self.wanted)}.",
-                "Give the patched package a step of its own.",
-                where=self.where,
-            )
-        for wanted in self.wanted:
-            if builds and (wanted.address or "").partition("#")[0].endswith(".whl"):
-                raise BadInput(
-                    f"{wanted.text} is a wheel, so there is nothing to `build`.",
-                    "Move it to a step without `build`.",
-                    where=wanted.where,
-                )
 
     def add(self, line: str, where: Location, into: list[Wanted]) -> None:
         if re.fullmatch(r"[^\s:]+\.(txt|in)", line) and not line.startswith("-"):
@@ -82,6 +72,8 @@ class PipRequest:
                 self.find_links.append(_address(value, where))
             case "--trusted-host" if value:
                 self.trusted_hosts.append(value)
+            case "--only-binary" if re.fullmatch(r":all:|\w[\w.-]*(,\w[\w.-]*)*", value):
+                self.only_binary += value.split(",")
             case "--pre" if not value:
                 self.prereleases = True
             case _:
@@ -91,6 +83,8 @@ class PipRequest:
     def _add_file(self, relative: str, where: Location, into: list[Wanted]) -> None:
         path = where.find(relative)
         self.files.append(path)
+        if len(self.files) > _MAX_FILES + 1:  # it has been said
+            return
         if len(self.files) > _MAX_FILES:
             raise BadInput(
                 f"This step reads more than {_MAX_FILES} requirements files.",
@@ -98,18 +92,26 @@ class PipRequest:
                 where=where,
             )
         file = Location(where.root, path)
-        for number, line in _logical_lines(read_text(file)):
-            self.add(line, file.on_line(number), into)
+        with Problems() as problems:
+            for number, line in _logical_lines(read_text(file)):
+                with problems.noting():
+                    self.add(line, file.on_line(number), into)
 
 
-def read_request(items: list[str], indexes: list[str], where: Location) -> PipRequest:
+def read_request(
+    items: list[str], indexes: list[str], where: Location, overrides: Sequence[str] = ()
+) -> PipRequest:
     pip_request = PipRequest(where)
     pip_request.extra_indexes += [_address(index, where.at("indexes")) for index in indexes]
-    for position, item in enumerate(items):
-        place = where.at("pip", position)
-        for _, line in _logical_lines(item):
-            for part in _split(line, place):
-                pip_request.add(part, place, pip_request.wanted)
+    lists = {"pip": (items, pip_request.wanted), "overrides": (overrides, pip_request.overrides)}
+    with Problems() as problems:
+        for key, (texts, into) in lists.items():
+            for position, item in enumerate(texts):
+                place = where.at(key, position)
+                with problems.noting():
+                    for _, line in _logical_lines(item):
+                        for part in _split(line, place):
+                            pip_request.add(part, place, into)
     return pip_request
 
 

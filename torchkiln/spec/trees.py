@@ -35,6 +35,15 @@ class Tree:
             if path.is_dir() and not path.is_symlink():
                 pending += sorted(filter(self._is_input, path.iterdir()), reverse=True)
 
+    def matching(self, pattern: str) -> dict[str, "Tree"]:
+        """By their paths below the top. What lies within another match is part of that."""
+        matches = set(self.top.glob(pattern)).intersection(self.entries())
+        return {
+            str(path.relative_to(self.top)): Tree(path, self.workspace)
+            for path in sorted(matches)
+            if matches.isdisjoint(path.parents)
+        }
+
     def digest(self, *, folders: bool) -> str:
         """It is the same whatever the umask. With `folders`, an empty one counts too."""
         entries = [path for path in self.entries() if folders or not path.is_dir()]

@@ -59,6 +59,11 @@ class Variant:
         return [step for step in self.steps if isinstance(step, LockedStep)]
 
     @property
+    def images(self) -> dict[str, Location]:
+        """The other images that its own steps read, each with the place that names it."""
+        return {image: step.where for step in self.steps for image in step.images()}
+
+    @property
     def folder(self) -> Path:
         return self.where.file.parent
 
@@ -126,6 +131,10 @@ class Variant:
         """The nearest `user`, `workdir`, `entrypoint` or `cmd` that a spec sets."""
         values = (getattr(each.spec, key) for each in reversed(self.lineage))
         return next((value for value in values if value is not None), None)
+
+    def combined(self, key: str) -> list[str]:
+        """The `expose` or `volumes` of all its ancestors and its own, as a Dockerfile adds them."""
+        return sorted({value for each in self.lineage for value in getattr(each.spec, key)})
 
     def may_replace(self, package: str) -> bool:
         return any(names_package(each.spec.replace, package) for each in self.lineage)

@@ -35,6 +35,8 @@ class Wanted:
     """May hold credentials, or ${VARIABLES} that stand for them."""
     path: Path | None = None
     hashes: frozenset[str] = frozenset()
+    yields_to_base: bool = False
+    """A project's requirement is left out where the base protects that package."""
 
     @property
     def address(self) -> str | None:

@@ -4,8 +4,11 @@ import re
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
-from torchkiln.errors import BadInput
+from pydantic import ValidationError
+
+from torchkiln.errors import BadInput, Problems
 from torchkiln.parsing.location import Location
 from torchkiln.parsing.validation import suggest, validate
 from torchkiln.parsing.values import IMAGE_NAME
@@ -55,13 +58,19 @@ class Workspace:
     def variants(self, image: str, children: tuple[str, ...] = ()) -> dict[str, Variant]:
         if image not in self._variants:
             data, where = load_yaml(self._spec_file(image))
-            spec = validate(ImageSpec, data, where)
-            parents = self._parents(spec.parent, (*children, image), where.at("parent"))
-            variants = variants_of(image, spec, where, parents, self._arguments)
-            _check_steps(spec, where, [*(parents or variants)])
-            if spec.dockerfile:
-                where.at("dockerfile").find_file(spec.dockerfile.file)
-                where.at("dockerfile", "context").find(spec.dockerfile.context)
+            with Problems() as problems:
+                spec = _valid_parts(data, where, problems)
+                is_whole, names = not problems.found, None
+                with problems.noting():
+                    parents = self._parents(spec.parent, (*children, image), where.at("parent"))
+                    if is_whole:
+                        variants = variants_of(image, spec, where, parents, self._arguments)
+                    if parents or spec.variants or is_whole:
+                        names = [*(parents or spec.variants or variants)]
+                _check_steps(spec, where, names, problems)
+                if spec.dockerfile:
+                    where.at("dockerfile").find_file(spec.dockerfile.file)
+                    where.at("dockerfile", "context").find(spec.dockerfile.context)
             self._variants[image] = variants
         return self._variants[image]
 
@@ -100,12 +109,36 @@ class Workspace:
         return self.variants(parent, chain)
 
 
-def _check_steps(spec: ImageSpec, where: Location, variants: list[str]) -> None:
-    for index, step in enumerate(spec.steps):
+def _valid_parts(data: object, where: Location, problems: Problems) -> ImageSpec:
+    """After an error, the parts that are sound by themselves, so that they are checked too."""
+    with problems.noting():
+        return validate(ImageSpec, data, where)
+    given = data if isinstance(data, dict) else {}
+
+    def part(key: str, value: object) -> Any:
+        try:
+            return getattr(ImageSpec.model_validate({key: value}), key)
+        except ValidationError:
+            return None
+
+    steps = given["steps"] if isinstance(given.get("steps"), list) else []
+    return ImageSpec.model_construct(
+        parent=part("parent", given.get("parent")),
+        variants=part("variants", given.get("variants")) or {},
+        steps=[(part("steps", [step]) or [None])[0] for step in steps],
+    )
+
+
+def _check_steps(
+    spec: ImageSpec, where: Location, variants: list[str] | None, problems: Problems
+) -> None:
+    """`variants` is None if an error hides them."""
+    for index, step in (pair for pair in enumerate(spec.steps) if pair[1]):
         step.place(where.at("steps", index))
         for key, names in (("only", step.only or []), ("except", step.except_)):
             for name in names:
-                if name not in variants:
+                if variants and name not in variants:
                     cause = f"`{key}` names the variant {name!r}, which this image does not have."
-                    raise BadInput(cause, suggest(name, variants), where=step.where.at(key))
-        step.check()
+                    problems.add(BadInput(cause, suggest(name, variants), where=step.where.at(key)))
+        with problems.noting():
+            step.check()

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _MAX_DAYS = 365
+_MAX_RESTARTS = 1000
+_USUAL_GRACE_SECONDS = 120
 
 
 @kiln_task(
@@ -33,6 +35,8 @@ _MAX_DAYS = 365
     workdir="Where the command starts. The default is the image's own.",
     user="UID[:GID]. The default is yours on Docker, and the image's on Kubernetes.",
     time="The job's limit, such as 90m, 12h or 2d. The default is 24h.",
+    grace="How much of --time is for saving, after SIGTERM. The default is 2m, or a tenth if less.",
+    restarts="How often to start again after a failure, a preemption or the limit.",
     name="What the job's name begins with.",
     log="A file for node 0's output. The other nodes get one each beside it.",
     detach="Leave the job to the cluster, and print its id.",
@@ -57,6 +61,8 @@ def launch(
     detach: bool = False,
     dry_run: bool = False,
     platform: str = "",
+    grace: str = "",
+    restarts: str = "0",
 ) -> None:
     """Verify an image, and run a command in it: launch REF [--options] -- COMMAND"""
     from torchkiln.launch.site import parse_mount
@@ -70,7 +76,9 @@ def launch(
         raise BadInput("Nobody would write --log after --detach.", "Leave one of them out.")
     options = LaunchOptions(
         command=_command(sys.argv),
-        seconds=_seconds(time),
+        seconds=(seconds := _seconds("--time", time)),
+        grace=_grace(grace, seconds),
+        restarts=flags.whole_number("--restarts", restarts, 0, _MAX_RESTARTS),
         nodes=flags.node_count(nodes),
         gpus_per_node=flags.gpu_count(gpus_per_node),
         env=dict(map(_variable, env)),
@@ -124,13 +132,21 @@ def _command(argv: Sequence[str]) -> Sequence[str]:
     return command
 
 
-def _seconds(text: str) -> int:
+def _grace(text: str, limit: int) -> int:
+    if not text:
+        return min(_USUAL_GRACE_SECONDS, limit // 10)
+    if (seconds := _seconds("--grace", text)) >= limit:
+        raise BadInput("--grace is a part of --time, so it must be shorter.", "Raise --time.")
+    return seconds
+
+
+def _seconds(flag: str, text: str) -> int:
     if clock := re.fullmatch(r"(\d+):(\d\d):(\d\d)", text):
         text = "{}h{}m{}s".format(*clock.groups())
-    _require("--time", text, r"(\d{1,9}[dhms])+", "it with a unit, as in 90m, 12h or 1d12h")
+    _require(flag, text, r"(\d{1,9}[dhms])+", "it with a unit, as in 90m, 12h or 1d12h")
     seconds = sum(int(n) * _UNITS[unit] for n, unit in re.findall(r"(\d+)(\D)", text))
     if not 0 < seconds <= _MAX_DAYS * _UNITS["d"]:
-        raise BadInput(f"--time cannot be {text!r}.", f"Write from 1s to {_MAX_DAYS}d.")
+        raise BadInput(f"{flag} cannot be {text!r}.", f"Write from 1s to {_MAX_DAYS}d.")
     return seconds
 
 

@@ -4,6 +4,7 @@ import uuid
 
 import pytest
 
+from tests.recipes.conftest import reviews, tiny  # noqa: F401 (fixtures)
 from tests.support.kubernetes import kubernetes_cluster
 from tests.support.servers import eventually
 from tests.support.shell_image import publish_shell_image

@@ -8,7 +8,7 @@ from torchkiln.build.plan import Plan
 from torchkiln.formats.document import Record
 from torchkiln.formats.image import ImageConfig
 from torchkiln.formats.inventory import Inventory
-from torchkiln.formats.lock import packages_after
+from torchkiln.formats.lock import Override, packages_after
 from torchkiln.formats.results import Packages, Waiver
 from torchkiln.spec.fleet import Pool
 from torchkiln.spec.settings import Settings
@@ -45,6 +45,8 @@ class Expected(Record):
     built_from_source: list[str] = []
     from_an_index: list[str] = []
     """The packages whose wheels came from an index, as their authors built them."""
+    overridden: list[Override] = []
+    """The requirements that `overrides` leave unmet."""
     replace: list[str] = []
     imports: list[str] = []
     waivers: list[Waiver] = []
@@ -85,6 +87,7 @@ def with_spec(expected: Expected, plan: Plan) -> Expected:
         "asked": [name for section in sections for name in section.named],
         "built_from_source": [package.name for package in added if package.build],
         "from_an_index": [p.name for p in added if p.origin.kind == "index" and not p.build],
+        "overridden": _overridden(plan),
         "untouched": [name for name in plan.base.protected if not variant.may_replace(name)],
         "replace": [pattern for each in variant.lineage for pattern in each.spec.replace],
         "imports": variant.imports,
@@ -110,7 +113,12 @@ def packages_of(image: Inventory, base: Inventory | None, plan: Plan | None = No
         unlocked={n: v for n, v in python.items() if not same_release(v, known.get(n, ""))},
         apt_added={n: v for n, v in image.apt.items() if not base or base.apt.get(n) != v},
         apt=image.apt,
+        overridden=(plan and _overridden(plan)) or None,
     )
+
+
+def _overridden(plan: Plan) -> list[Override]:
+    return [each for section in plan.sections for each in section.overridden or ()]
 
 
 def same_release(one: str, other: str) -> bool:

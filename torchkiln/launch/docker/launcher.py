@@ -19,7 +19,7 @@ from torchkiln.launch.docker.commands import DockerSetup, client_for, training_f
 from torchkiln.launch.docker.settings import DockerSite
 from torchkiln.launch.ending import TIME_IS_UP, Ending, conclude, log_of
 from torchkiln.launch.gpus import usable_gpus
-from torchkiln.launch.job import GRACE_SECONDS, Job, JobOutcome, OnLine, ignore
+from torchkiln.launch.job import GRACE_SECONDS, KEPT_CHARACTERS, Job, JobOutcome, OnLine, ignore
 from torchkiln.launch.launcher import Launcher
 from torchkiln.launch.site import Host
 from torchkiln.processes import Outcome
@@ -71,6 +71,16 @@ class DockerLauncher(Launcher):
                 self.engine.pull(image, platform, report)
 
     def run(self, job: Job, *, log: Path | None = None, on_line: OnLine = ignore) -> JobOutcome:
+        outcome = self._run_once(job, log, on_line)
+        for restart in range(1, job.restarts + 1):
+            if outcome.succeeded:
+                break
+            terminal.warn(f"{outcome.cause} Restart {restart} of {job.restarts}.")
+            own_log = log and log.with_name(f"{log.stem}.restart{restart}{log.suffix}")
+            outcome = self._run_once(job, own_log, on_line)
+        return outcome
+
+    def _run_once(self, job: Job, log: Path | None, on_line: OnLine) -> JobOutcome:
         name = job.new_name()
         containers = self.setup.containers(job, name, self.engine)
 
@@ -79,27 +89,38 @@ class DockerLauncher(Launcher):
                 self.engine,
                 containers[node],
                 name=f"{name}-{node}",
-                seconds=job.seconds,
+                seconds=job.watched_seconds,
                 log=log_of(node, log),
                 on_line=ignore if node else on_line,
+                keep=KEPT_CHARACTERS,
             )
 
-        if job.nodes == 1:
-            alone = run_node(0)
-            cause = "" if alone.succeeded else _ending(0, alone).cause(job)
-            return JobOutcome(alone.status, alone.output, alone.timed_out, cause)
+        if job.nodes == 1 and not job.grace:
+            return _alone(job, run_node(0))
         network: AbstractContextManager[None] = nullcontext()
         if self.setup.needs_network(job):
-            network = internal_network(self.engine, name, job.seconds)
+            network = internal_network(self.engine, name, job.watched_seconds)
         with network, ThreadPoolExecutor(job.nodes) as pool:
             nodes: list[Future[Outcome]] = []
             try:
                 nodes.extend(pool.submit(run_node, node) for node in range(job.nodes))
-                ending = _await(nodes)
+                ending = _await(nodes, job)
+            except KeyboardInterrupt:
+                self._let_save(name, nodes, job.grace)
+                raise
             finally:
                 self._remove(name, nodes)
+        if job.nodes == 1:
+            return _alone(job, nodes[0].result())
         outputs = {n: node.result().output for n, node in enumerate(nodes) if not node.exception()}
         return conclude(job, ending, outputs)
+
+    def _let_save(self, name: str, nodes: Sequence[Future[Outcome]], seconds: int) -> None:
+        if seconds:
+            terminal.say(f"The job has {seconds} s to save. Ctrl-C again ends it at once.")
+            for number in range(len(nodes)):
+                self.engine.ask_to_stop(f"{name}-{number}")
+            wait(nodes, seconds)
 
     def start(self, job: Job) -> AbstractContextManager[str]:
         """Start the job in the background, and yield its container's name."""
@@ -114,14 +135,21 @@ class DockerLauncher(Launcher):
                 time.sleep(0.2)
 
 
-def _await(nodes: Sequence[Future[Outcome]]) -> Ending:
+def _alone(job: Job, outcome: Outcome) -> JobOutcome:
+    ending = _ending(0, outcome).under(job)
+    cause = "" if outcome.succeeded else ending.cause(job)
+    return JobOutcome(outcome.status, outcome.output, ending.timed_out, cause)
+
+
+def _await(nodes: Sequence[Future[Outcome]], job: Job) -> Ending:
     running = set(nodes)
     while running:
         done, running = wait(running, return_when=FIRST_COMPLETED)
         for number, node in enumerate(nodes):
             if node in done and not node.result().succeeded:
-                wait(running, GRACE_SECONDS)
-                return _ending(number, node.result())
+                ending = _ending(number, node.result()).under(job)
+                wait(running, GRACE_SECONDS + job.grace * ending.timed_out)  # they may be saving
+                return ending
     return Ending()
 
 

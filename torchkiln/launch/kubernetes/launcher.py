@@ -3,7 +3,7 @@
 import shlex
 import time
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
@@ -11,7 +11,7 @@ from torchkiln import terminal
 from torchkiln.errors import Failed, KilnError
 from torchkiln.interruption import uninterrupted
 from torchkiln.launch.ending import Ending, conclude, log_of
-from torchkiln.launch.job import GRACE_SECONDS, Job, JobOutcome, OnLine, ignore
+from torchkiln.launch.job import GRACE_SECONDS, UNKNOWN_USER, Job, JobOutcome, OnLine, ignore
 from torchkiln.launch.kubernetes.kubectl import Kubectl
 from torchkiln.launch.kubernetes.manifests import CONTAINER, INDEX, LABEL, KubernetesSetup, Object
 from torchkiln.launch.kubernetes.pod_log import PodLog
@@ -31,9 +31,12 @@ _DRAIN_SECONDS = 120
 class KubernetesLauncher(Launcher):
     name = "kubernetes"
     settings_model = KubernetesSite
+    starts_nodes_together = False
 
     setup: KubernetesSetup = field(default_factory=KubernetesSetup)
     context: str | None = None
+    restricted: bool = False
+    """Whether the namespace refuses root, and all capabilities."""
 
     @classmethod
     def from_settings(cls, settings: KubernetesSite, host: Host) -> Self:
@@ -41,13 +44,19 @@ class KubernetesLauncher(Launcher):
             namespace=settings.namespace,
             gpu_resource=settings.gpu_resource,
             shm_size=settings.shm_size,
-            ipc_lock=settings.ipc_lock,
+            ipc_lock=settings.ipc_lock and not settings.restricted,
             labels=settings.labels,
             pod_patches=settings.pod_patches(CONTAINER),
             start_seconds=settings.start_seconds,
             additions=settings.additions(host.root),
         )
-        return cls(setup, settings.context)
+        return cls(setup, settings.context, settings.restricted)
+
+    def allows_root(self) -> bool:
+        return not self.restricted
+
+    def default_user(self) -> str:
+        return UNKNOWN_USER if self.restricted else ""
 
     @property
     def _kubectl(self) -> Kubectl:
@@ -113,7 +122,12 @@ class _Submitted:
         state = state_of(batches[0], self.pods)
         if isinstance(state, Waiting) and not state.permanent and (warning := self._warning(state)):
             permanent = "violates PodSecurity" in warning  # a quota, unlike that, may be freed
-            return replace(state, reason=f"{state.reason} ({warning})", permanent=permanent)
+            fix = (
+                "Set `kubernetes.restricted: true`, and leave --user out."
+                if permanent
+                else state.fix
+            )
+            return Waiting(f"{state.reason} ({warning})", fix, permanent)
         return state
 
     def drain(self, seconds: float) -> None:
@@ -136,15 +150,22 @@ class _Submitted:
                 log.close()
 
     def _note(self, pods: list[Object]) -> None:
+        # After a restart or a preemption a node has a new pod, and may still have the old.
+        pods.sort(key=lambda pod: pod["metadata"]["creationTimestamp"])
         present = {int(pod["metadata"]["annotations"][INDEX]): pod for pod in pods}
         for node in self.pods.keys() - present.keys():  # it was deleted between two polls
             self.pods[node]["metadata"].setdefault("deletionTimestamp", "")
         for node, pod in present.items():
             self.pods[node] = pod
-            if has_started(pod) and node not in self.logs:
+            name, earlier = pod["metadata"]["name"], self.logs.get(node)
+            if has_started(pod) and (not earlier or earlier.pod != name):
+                if earlier:
+                    earlier.wait(GRACE_SECONDS)
+                    earlier.close()
+                elif log := log_of(node, self.log):
+                    log.write_text("")
                 on_line = ignore if node else self.on_line
-                name, log = pod["metadata"]["name"], log_of(node, self.log)
-                self.logs[node] = PodLog(self.kubectl, name, log, on_line)
+                self.logs[node] = PodLog(self.kubectl, name, log_of(node, self.log), on_line)
                 self.logs[node].follow()
             elif has_started(pod) and not has_ended(pod):
                 self.logs[node].follow()

@@ -1,9 +1,10 @@
 """The Kubernetes objects of a job: an Indexed Job, and a headless Service that names its pods."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from torchkiln import bundled
 from torchkiln.launch.job import (
     BACKSTOP_SECONDS,
     GRACE_SECONDS,
@@ -17,6 +18,8 @@ from torchkiln.launch.job import (
 CONTAINER = "job"
 LABEL = "app.kubernetes.io/instance"
 INDEX = "batch.kubernetes.io/job-completion-index"
+_MAX_BACKOFF_SECONDS = 600
+_MAX_NODE_SECONDS = 86400
 
 Object = dict[str, Any]
 
@@ -45,8 +48,10 @@ class KubernetesSetup:
             "completionMode": "Indexed",
             "completions": job.nodes,
             "parallelism": job.nodes,
-            "backoffLimit": 0,  # the others cannot take a restarted node back
-            "activeDeadlineSeconds": wait + job.seconds + 2 * BACKSTOP_SECONDS,
+            **_restarting(job),
+            "activeDeadlineSeconds": (wait + job.seconds + 2 * BACKSTOP_SECONDS)
+            * (job.restarts + 1)
+            + _MAX_BACKOFF_SECONDS * job.restarts,
             "ttlSecondsAfterFinished": keep_seconds,
             "template": pod,
         }
@@ -65,13 +70,16 @@ class KubernetesSetup:
         read_only = {mount.target for mount in job.mounts if mount.read_only}
         # One claim may be mounted at two places, but a pod that lists it twice never starts.
         sources = list({str(source): source for source in volumes.values()}.values())
+        # When one pod fails the controller deletes the others, and node 0 has yet to report.
+        lingers = job.nodes > 1 and not job.restarts
+        wait = min(self.start_seconds or job.seconds, _MAX_NODE_SECONDS)
         linger = {"preStop": {"exec": {"command": ["sleep", str(GRACE_SECONDS)]}}}
         container = _present(
             name=CONTAINER,
             image=job.image,
-            command=[_literal(word) for word in job.limited_command],
+            command=[_literal(word) for word in _command(job, wait)],
             workingDir=job.workdir,
-            env=_variables(job, name),
+            env=_variables(job, name, wait),
             resources=job.gpus_per_node and {"limits": {self.gpu_resource: str(job.gpus_per_node)}},
             securityContext=self._security(job),
             volumeMounts=[
@@ -82,8 +90,7 @@ class KubernetesSetup:
                 )
                 for path, source in volumes.items()
             ],
-            # When one pod fails the controller deletes the others, and node 0 has yet to report.
-            lifecycle=job.nodes > 1 and linger,
+            lifecycle=lingers and linger,
             terminationMessagePolicy="FallbackToLogsOnError",
         )
         return {
@@ -92,7 +99,8 @@ class KubernetesSetup:
             "automountServiceAccountToken": False,
             "enableServiceLinks": False,
             "shareProcessNamespace": True,  # then PID 1 reaps orphans, and signals reach the job
-            "terminationGracePeriodSeconds": GRACE_SECONDS + 30,
+            "terminationGracePeriodSeconds": GRACE_SECONDS + (job.grace or 30),
+            **_present(affinity=job.spread and _apart(name)),
             "securityContext": {"seccompProfile": {"type": "RuntimeDefault"}},
             "containers": [container],
             "volumes": [{"name": f"volume-{n}", **source} for n, source in enumerate(sources)],
@@ -130,9 +138,41 @@ def merged(base: Any, patch: Any) -> Any:
     return patch
 
 
-def _variables(job: Job, name: str) -> list[Object]:
+def _restarting(job: Job) -> Object:
+    if not job.restarts:
+        return {"backoffLimit": 0}  # the others cannot take a restarted node back
+    # All pods fail together, so each counts every restart. A pod may save until it is replaced.
+    return {
+        "backoffLimitPerIndex": job.restarts,
+        "maxFailedIndexes": 0,
+        "podReplacementPolicy": "Failed",
+    }
+
+
+def _command(job: Job, wait: int) -> list[str]:
+    if job.nodes == 1:
+        return job.limited_command
+    if job.restarts:
+        gang = (bundled.INSIDE_SCRIPTS / "gang.py").read_text()
+        return ["python3", "-Ic", gang, *job.limited_command]
+    # The backstop must leave out the time in which another node is still pulling.
+    return (job if job.grace else replace(job, seconds=job.seconds + wait)).limited_command
+
+
+def _apart(name: str) -> Object:
+    """NCCL would take two pods of one machine for two hosts."""
+    rule = {
+        "labelSelector": {"matchLabels": {LABEL: name}},
+        "topologyKey": "kubernetes.io/hostname",
+    }
+    return {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [rule]}}
+
+
+def _variables(job: Job, name: str, wait: int) -> list[Object]:
     master = f"{name}-0.{name}" if job.nodes > 1 else "localhost"
     values = job.variables(master_addr=master, master_port=MASTER_PORT)
+    if job.nodes > 1:  # a cold pull of 40 GB can outlast the recipes' patience, and torchrun's
+        values = {"KILN_NODE_SECONDS": str(wait), "PET_RDZV_CONF": f"timeout={wait}"} | values
     if not job.gpus_per_node:  # NGC's images ask for all, and would get GPUs that others hold
         values.setdefault("NVIDIA_VISIBLE_DEVICES", "void")
     index = {"fieldRef": {"fieldPath": f"metadata.annotations['{INDEX}']"}}

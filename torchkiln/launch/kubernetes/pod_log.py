@@ -3,15 +3,17 @@
 import re
 import subprocess
 import threading
-from collections import Counter
+from collections import deque
 from contextlib import nullcontext
 from pathlib import Path
 
 from torchkiln.credentials import redact
-from torchkiln.launch.job import OnLine
+from torchkiln.launch.job import KEPT_CHARACTERS, OnLine
 from torchkiln.launch.kubernetes.kubectl import Kubectl
 from torchkiln.launch.kubernetes.manifests import CONTAINER
+from torchkiln.processes import Tail
 
+_TO_THE_SECOND = len("2026-01-01T00:00:00")
 _STAMPED = re.compile(rb"(\d{4}-\d\d-\d\dT\S+) (.*)", re.S)
 
 
@@ -20,17 +22,18 @@ class PodLog:
 
     def __init__(self, kubectl: Kubectl, pod: str, log: Path | None, on_line: OnLine):
         self._command = [*kubectl.command, "logs", pod, f"--container={CONTAINER}"]
-        self._log, self._on_line = log, on_line
-        self._lines: dict[tuple[bytes, int], str] = {}
+        self.pod, self._log, self._on_line = pod, log, on_line
+        self._lines = Tail(KEPT_CHARACTERS)
+        self._recent: deque[tuple[bytes, int]] = deque()
+        """The lines that a new connection may send again: those of the last second."""
+        self._is_recent: set[tuple[bytes, int]] = set()
         self._process: subprocess.Popen[bytes] | None = None
         self._reader: threading.Thread | None = None
         self._unfinished = ""
-        if log:
-            log.write_text("")
 
     @property
     def text(self) -> str:
-        return "".join(self._lines.values()) + self._unfinished
+        return f"{self._lines}{self._unfinished}"
 
     @property
     def is_following(self) -> bool:
@@ -39,7 +42,7 @@ class PodLog:
     def follow(self) -> None:
         if self.is_following:
             return
-        since = [f"--since-time={next(reversed(self._lines))[0].decode()}"] if self._lines else []
+        since = [f"--since-time={self._recent[-1][0].decode()}"] if self._recent else []
         self._process = subprocess.Popen(
             [*self._command, "--follow", "--timestamps", *since],
             stdin=subprocess.DEVNULL,
@@ -62,18 +65,25 @@ class PodLog:
             self._pass_on(self._unfinished)
 
     def _read(self, process: "subprocess.Popen[bytes]") -> None:
-        seen: Counter[bytes] = Counter()
+        key = (b"", 0)
         with process:
             for raw in process.stdout or ():
                 if not (stamped := _STAMPED.match(raw)):
                     continue
-                seen[stamped[1]] += 1
-                key, line = (stamped[1], seen[stamped[1]]), stamped[2].decode(errors="replace")
-                if key not in self._lines:
+                key = (stamped[1], key[1] + 1 if stamped[1] == key[0] else 1)
+                if key not in self._is_recent:
+                    line = stamped[2].decode(errors="replace")
                     self._unfinished = "" if line.endswith("\n") else line  # the last, or cut short
                     if not self._unfinished:
-                        self._lines[key] = line
+                        self._note(key)
+                        self._lines.add(line)
                         self._pass_on(line)
+
+    def _note(self, key: tuple[bytes, int]) -> None:
+        self._recent.append(key)
+        self._is_recent.add(key)
+        while self._recent[0][0][:_TO_THE_SECOND] < key[0][:_TO_THE_SECOND]:
+            self._is_recent.discard(self._recent.popleft())
 
     def _pass_on(self, line: str) -> None:
         with self._log.open("a") if self._log else nullcontext() as file:

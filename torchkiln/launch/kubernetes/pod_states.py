@@ -39,7 +39,8 @@ def state_of(batch: Object, pods: Mapping[int, Object]) -> State:
     if batch["spec"].get("suspend"):
         return Waiting("the Job is suspended, as while a queue has not admitted it")
     waits = [_wait(node, pods.get(node)) for node in range(batch["spec"]["completions"])]
-    return max(filter(None, waits), key=lambda wait: wait.permanent, default=Running())
+    running = Running(frozenset(pod["metadata"]["name"] for pod in pods.values()))
+    return max(filter(None, waits), key=lambda wait: wait.permanent, default=running)
 
 
 def has_started(pod: Object) -> bool:
@@ -53,6 +54,8 @@ def has_ended(pod: Object) -> bool:
 def _wait(node: int, pod: Object | None) -> Waiting | None:
     if pod is None:
         return Waiting(f"node {node} has no pod", "Check the namespace's quota and its policies.")
+    if _phase(pod) == "Failed":
+        return Waiting(f"node {node} has ended, and has no new pod yet")
     if has_started(pod) or has_ended(pod):
         return None
     if (scheduling := _conditions(pod, "False").get("PodScheduled")) is not None:

@@ -57,6 +57,7 @@ class KubernetesSite(SiteSettings):
     gpu_resource: Name = "nvidia.com/gpu"
     shm_size: Annotated[Text, matching(r"\d+[MGT]i?", "a size", "Write it as in 16Gi.")] = "16Gi"
     ipc_lock: bool = True
+    restricted: bool = False
     pod_patch: Annotated[Text, BeforeValidator(_patch)] | None = None
     start_seconds: PositiveInt | None = None
 

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Self
 
 from torchkiln import files, processes, terminal
-from torchkiln.credentials import redact
 from torchkiln.errors import BadInput, Failed, Unavailable, tail
 from torchkiln.interruption import uninterrupted
 from torchkiln.launch.ending import Ending, conclude, log_of
@@ -30,8 +29,8 @@ _UNREACHABLE = re.compile(
     "Unable to contact|configuration source|configuration file|[Mm]unge|"
     "authentication error|Connection refused"
 )
-# These would override the script's own #SBATCH lines.
-_OVERRIDES = ("ARRAY_INX", "ERROR", "JOB_NAME", "OUTPUT", "REQUEUE", "TIMELIMIT", "WAIT")
+# These would hide the job or its output, and the script has no line that answers them.
+_OVERRIDES = ("ARRAY_INX", "CLUSTERS", "ERROR", "WAIT")
 
 
 @dataclass(frozen=True)
@@ -81,7 +80,7 @@ class SlurmLauncher(Launcher):
         name = job.new_name()
         logs = SlurmLogs(self.folder / name, on_line)
         # If we are killed while it waits, Slurm drops it once it could no longer end in time.
-        deadline = (self.start_seconds or job.seconds) + job.seconds + 300
+        deadline = ((self.start_seconds or job.seconds) + job.seconds + 300) * (job.restarts + 1)
 
         def poll() -> State:
             logs.follow()
@@ -99,9 +98,9 @@ class SlurmLauncher(Launcher):
             return conclude(job, logs.explain(ending, job), logs.outputs(job))
         finally:
             try:
-                for node, output in logs.outputs(job).items():
+                for node in range(job.nodes):
                     if path := log_of(node, log):
-                        files.write_atomically(path, redact(output))
+                        logs.copy(node, path)
             finally:
                 self._cancel(name)
 
@@ -113,6 +112,8 @@ class SlurmLauncher(Launcher):
         (folder := self.folder / name).mkdir(parents=True)
         (path := folder / "job.sbatch").touch(0o600)  # its variables may be secrets
         path.write_text(script)
+        # SBATCH_PARTITION and its like beat the script's lines, and flags beat those variables.
+        options = (*self.setup.directives(job, name), *options)
         submitted = _slurm("sbatch", "--parsable", *options, path.name, cwd=folder)
         if submitted.succeeded and (number := re.search(r"^(\d+)(;.*)?$", submitted.output, re.M)):
             return number[1]

@@ -3,7 +3,7 @@
 import math
 import re
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -13,11 +13,13 @@ import jinja2
 
 from torchkiln import bundled
 from torchkiln.errors import BadInput
-from torchkiln.launch.job import BACKSTOP_SECONDS, GRACE_SECONDS, Additions, Job
+from torchkiln.launch.job import GRACE_SECONDS, TIMED_OUT, Additions, Job
 from torchkiln.reference import Reference, address_of
 
 MARKER = "torchkiln:"
 """Begins the script's own lines in the logs."""
+_REQUEUE_SECONDS = 15  # kept free before Slurm's limit, in which the script requeues its job
+_FOR_HOOKS = ("NVIDIA_", "MELLANOX_")
 _CPUS_PER_GPU = 4  # Slurm's own default is one CPU for the whole node
 
 
@@ -46,13 +48,21 @@ class SlurmSetup:
                 f"Write a path, such as ./{volume.source}.",
             )
         image = image.with_digest(digest := image.digest)  # Apptainer refuses a tag beside it
-        flags = _pyxis_flags(job, image) if self.runtime == "pyxis" else _apptainer_flags(job)
+        variables = self._runtime_variables(job) | job.variables()
+        for_hooks = {n: value for n, value in variables.items() if n.startswith(_FOR_HOOKS)}
+        is_pyxis = self.runtime == "pyxis"
+        flags = _pyxis_flags(job, image, for_hooks) if is_pyxis else _apptainer_flags(job)
+        margin = min(_REQUEUE_SECONDS, (job.seconds - job.grace) // 10) if job.restarts else 0
         known_at_run_time = ("PET_NODE_RANK", "PET_MASTER_ADDR", "PET_MASTER_PORT")
         forwarded = [f'"{variable}=${variable}"' for variable in known_at_run_time]
         if job.gpus_per_node and self.runtime == "apptainer":  # which sees all the node's GPUs
             forwarded.append('${CUDA_VISIBLE_DEVICES+"CUDA_VISIBLE_DEVICES=$CUDA_VISIBLE_DEVICES"}')
         return _template().render(
-            directives=self._directives(job, name),
+            directives=self.directives(job, name),
+            job=job,
+            seconds_until_stop=job.seconds - job.grace - margin,
+            timed_out=TIMED_OUT,
+            for_hooks=for_hooks,
             setup=self.setup,
             runtime=self.runtime,
             flags=[*flags, *self.runtime_flags],
@@ -62,13 +72,23 @@ class SlurmSetup:
             plain_http=self.speaks_plain_http(image.host),
             scratch=self.scratch,
             forwarded=forwarded,
-            variables={"PYTHONNOUSERSITE": "1"} | job.variables(),
+            variables=variables,
             command=[*job.entrypoint, *job.command],
             marker=MARKER,
-            grace=GRACE_SECONDS,
+            report_seconds=GRACE_SECONDS,
         )
 
-    def _directives(self, job: Job, name: str) -> list[str]:
+    def _runtime_variables(self, job: Job) -> dict[str, str]:
+        variables = {"PYTHONNOUSERSITE": "1"}
+        if self.runtime == "apptainer" and job.gpus_per_node:
+            # Triton asks ldconfig, which does not know where --nv puts the driver.
+            variables["TRITON_LIBCUDA_PATH"] = "/.singularity.d/libs"
+        if self.runtime == "pyxis" and not job.gpus_per_node:
+            # NGC's images ask for all, and enroot's hook fails on a node that has none.
+            variables["NVIDIA_VISIBLE_DEVICES"] = "void"
+        return variables
+
+    def directives(self, job: Job, name: str) -> list[str]:
         resources = []
         if job.gpus_per_node:
             kind = f"{self.gpu_type}:" if self.gpu_type else ""
@@ -79,9 +99,9 @@ class SlurmSetup:
             f"--job-name={name}",
             f"--nodes={job.nodes}",
             "--ntasks-per-node=1",
-            f"--time={math.ceil((job.seconds + BACKSTOP_SECONDS) / 60)}",
+            f"--time={math.ceil(job.seconds / 60)}",
             "--output=%x.log",
-            "--no-requeue",
+            *(["--requeue", "--open-mode=append"] if job.restarts else ["--no-requeue"]),
             "--propagate=NONE",  # or the login node's low memlock would hold for NCCL
             *resources,
             *self.options,
@@ -97,7 +117,7 @@ def _apptainer_flags(job: Job) -> list[str]:
     ]
 
 
-def _pyxis_flags(job: Job, image: Reference) -> list[str]:
+def _pyxis_flags(job: Job, image: Reference, for_hooks: Collection[str]) -> list[str]:
     for path in (path for mount in job.mounts for path in (mount.source, mount.target)):
         if re.search(r"[\s,:\\#]", path):
             fix = "Mount a link to it that has no space, comma, colon, backslash or # in its name."
@@ -107,6 +127,7 @@ def _pyxis_flags(job: Job, image: Reference) -> list[str]:
     return [
         f"--container-image={host}#{image.repository}:{image.digest}",  # enroot 3.5 has no @
         "--no-container-mount-home",
+        *([f"--container-env={','.join(for_hooks)}"] if for_hooks else []),  # or the image's win
         "--container-readonly" if job.read_only else "--container-writable",
         *([f"--container-workdir={job.workdir}"] if job.workdir else []),
         *([f"--container-mounts={','.join(mounts)}"] if mounts else []),

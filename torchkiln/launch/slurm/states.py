@@ -20,15 +20,15 @@ _ENDS = {
     "FAILED": "",
     "NODE_FAIL": "Slurm lost a node. `sinfo -R` says why; run the job again.",
     "OUT_OF_MEMORY": "It ran out of memory. Ask for more with --mem in slurm.options.",
-    "PREEMPTED": "Slurm preempted the job. Run it again, or set slurm.qos.",
+    "PREEMPTED": "Slurm preempted the job. Give it --restarts, or set slurm.qos.",
 }
 
 
 def state_of(record: str) -> State:
-    pairs = re.findall(r"(?<!\S)(JobState|Reason|ExitCode|Partition)=(\S*)", record)
+    pairs = re.findall(r"(?<!\S)(JobState|Reason|ExitCode|Partition|Restarts)=(\S*)", record)
     fields = dict(reversed(pairs))  # the first of each, since a comment or a path may follow
     state, reason = fields.get("JobState", ""), fields.get("Reason", "None").rstrip(",")
-    if state in ("PENDING", "CONFIGURING"):
+    if state in ("PENDING", "CONFIGURING", "REQUEUED"):
         text = f"Slurm gives the reason {reason}" if reason != "None" else "Slurm has it queued"
         for pattern, fix in _NEVER_STARTS.items():
             if re.fullmatch(pattern, reason):  # of several partitions, the reason names one
@@ -41,4 +41,6 @@ def state_of(record: str) -> State:
     if state in _ENDS:
         status, signal = map(int, fields.get("ExitCode", "1:0").split(":"))
         return Ending(status or (128 + signal if signal else 1), remark=_ENDS[state])
-    return Running()
+    if state == "COMPLETING" and fields.get("Restarts", "0") != "0":  # it may have been requeued
+        return Waiting("Slurm is clearing up after its last start")
+    return Running(fields.get("Restarts"))

@@ -67,6 +67,10 @@ class Step(Strict):
         """The SHA-256 of each file that it fetches, so that `clean` keeps it."""
         return []
 
+    def images(self) -> list[str]:
+        """The other images that it reads, which the lock pins."""
+        return []
+
     def secret_names(self) -> list[str]:
         return []
 
@@ -91,8 +95,10 @@ class LockedStep(Step):
         return []
 
 
-def write_placement(folder: Path, file: str | None, to: str, mode: str | None) -> Path:
+def write_placement(
+    folder: Path, file: str | None, to: str, mode: str | None, **more: object
+) -> Path:
     """Write what `inside/place.py` reads. Return where the file, or else the folder, must go."""
     folder.mkdir(parents=True)
-    (folder / "plan.json").write_text(json.dumps({"file": file, "to": to, "mode": mode}))
+    (folder / "plan.json").write_text(json.dumps({"file": file, "to": to, "mode": mode, **more}))
     return folder / "files" / (file or "")

@@ -1,0 +1,113 @@
+"""A job saves before its limit or a preemption, starts again, and goes on from its checkpoint."""
+
+import json
+import signal
+
+import pytest
+
+from tests.support.servers import eventually
+from tests.support.shell_image import publish_with_certificate
+from tests.support.sites import everywhere, on, on_clusters
+from torchkiln.reference import Reference
+
+# Saving takes longer than Docker's client would wait, and node 1 takes longer than node 0.
+SAVING = """
+    trap 'trap "" TERM; sleep $((6 + 2 * PET_NODE_RANK)); touch /out/saved$PET_NODE_RANK; exit 143' TERM
+    echo started; sleep 600 & wait
+"""
+
+
+def saving(site, tmp_path, *flags):
+    (out := tmp_path / "out").mkdir()
+    flags = ("--nodes=2", f"--mount={out}:/out", *flags)
+    return site.arguments(*flags, command=["bash", "-c", SAVING]), out
+
+
+@everywhere
+def test_every_node_saves_before_the_limit(site, tmp_path):
+    site.configure(**{} if site.on == "docker" else {"start_seconds": 300})
+    limit = {"docker": 23, "slurm": 40, "kubernetes": 30}[site.on]
+    arguments, out = saving(site, tmp_path, f"--time={limit}s", "--grace=20s")
+
+    failed = site.kiln(*arguments, status=1)
+
+    assert f"past its limit of {limit} s, and was ended. It had the last 20 s to save" in failed.err
+    assert sorted(file.name for file in out.iterdir()) == ["saved0", "saved1"]
+
+
+@on("docker")
+def test_an_interrupt_lets_the_job_save(site, tmp_path):
+    arguments, out = saving(site, tmp_path)
+    with site.kiln.start(*arguments) as process:
+        assert "started\n" in process.stdout
+        process.send_signal(signal.SIGINT)
+        assert process.wait(120) == 130
+    assert (out / "saved0").exists()
+
+
+@on("docker", "slurm")
+def test_restarts_are_counted_and_the_last_failure_is_reported(site, tmp_path):
+    script = "echo start >> /out/starts; echo said; exit $((10 + $(cat /out/starts | tr -cd s | tr s 1)))"
+    flags = [f"--mount={tmp_path}:/out", "--restarts=1"]
+
+    failed = site.launch(*flags, command=["bash", "-c", script], status=1)
+
+    assert (tmp_path / "starts").read_text() == "start\nstart\n"
+    assert "exited with status 21" in failed.err
+    assert failed.out.splitlines().count("said") == 2
+
+
+@on("kubernetes")
+def test_the_output_of_a_job_that_a_queue_suspends_is_followed_on_its_new_pods(site, tmp_path):
+    script = "[ -e /out/again ] && echo finished && exit; touch /out/again; echo started; sleep 600"
+    arguments = site.arguments(f"--mount={tmp_path}:/out", command=["bash", "-c", script])
+    with site.kiln.start(*arguments) as process:
+        assert "started\n" in process.stdout
+        [job] = site.cluster("get", "jobs", "--output=name").split()
+        site.cluster("patch", job, '--patch={"spec": {"suspend": true}}')
+        eventually(lambda: not site.cluster("get", "pods", "--output=name"), "the pod to go")
+        site.cluster("patch", job, '--patch={"spec": {"suspend": false}}')
+        assert "finished\n" in process.stdout
+        assert process.wait(120) == 0
+
+
+@pytest.fixture(scope="module")
+def nlp_release(nlp_image, docker, engine, registry):
+    """nlp:cpu in a registry, by digest. Its certificate is made up: other tests earn it one."""
+    reference = Reference.parse(f"{registry}/surviving/nlp:cpu")
+    docker("tag", nlp_image, reference)
+    digest = publish_with_certificate(docker, engine, reference)
+    yield digest
+    docker("rmi", digest, check=False)
+
+
+@on_clusters
+def test_training_goes_on_from_its_checkpoint_after_a_preemption(
+    site, nlp_release, tiny, reviews, tmp_path
+):
+    site.image = nlp_release
+    if site.on == "slurm":
+        site.cluster.pull(nlp_release)
+    tmp_path.chmod(0o777)
+    flags = ["--nodes=2", "--restarts=1", f"--mount={tmp_path}:/out", "--env=OMP_NUM_THREADS=1"]
+    flags += [f"--mount={tiny}:/model:ro", f"--mount={reviews.parent}:/data:ro"]
+    train = ["recipes", "train", "--model=/model/gpt2.json", f"--data=/data/{reviews.name}"]
+    train += ["--out=/out/run", "--strategy=fsdp", "--steps=200", "--checkpoint-every=1000"]
+    metrics = tmp_path / "run/metrics.jsonl"
+
+    with site.kiln.start(*site.arguments(*flags, command=train)) as process:
+        assert any(line.startswith("train 1/200") for line in process.stdout), process.stderr.read()
+        if site.on == "slurm":  # which is what its preemption does
+            site.cluster("scontrol", "requeue", site.cluster("squeue", "-h", "-o%i").strip())
+        else:
+            index = "--selector=batch.kubernetes.io/job-completion-index=1"
+            site.cluster("delete", "pods", index, "--wait=false")
+        out, err = process.communicate(timeout=600)
+
+    assert process.returncode == 0, out + err
+    record = json.loads((tmp_path / "run/run.json").read_text())
+    fresh, resumed = (start["steps_done"] for start in record["starts"])
+    assert fresh == 0 < resumed < 200
+    assert [json.loads(line)["step"] for line in metrics.open()] == list(range(1, 201))
+    assert record["image"]["ref"].endswith(nlp_release.partition("@")[2])
+    assert "The job has started again." in err

@@ -1,0 +1,89 @@
+"""Reads a project's uv.lock or pylock.toml. uv turns the first into the second."""
+
+import os
+import re
+import tomllib
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+
+from packaging.utils import canonicalize_name
+from uv import find_uv_bin
+
+from torchkiln import processes
+from torchkiln.errors import BadInput, tail
+from torchkiln.parsing.location import Location
+from torchkiln.spec.wanted import Wanted, parse_wanted
+
+_SECONDS = 120
+_CHOICE = re.compile(r"""['"]([\w.-]+)['"] (not )?in (extras|dependency_groups)""")
+
+
+class Pins(NamedTuple):
+    file: Path
+    packages: list[Wanted]
+
+
+def read_pins(pyproject: Location, name: str, extras: list[str], groups: list[str]) -> Pins | None:
+    if not (file := _find_lock(pyproject)):
+        return None
+    where = Location(pyproject.root, file)
+    try:
+        if file.name == "uv.lock":
+            text = _export(pyproject.file.parent, extras, groups, where)
+        else:
+            text = file.read_text(encoding="utf-8-sig")
+        packages = tomllib.loads(text).get("packages", [])
+    except ValueError as error:
+        raise BadInput(f"This is not TOML: {error}.", "Lock it again.", where=where) from None
+    chosen = {"extras": extras, "dependency_groups": groups}
+    return Pins(file, [_pin(each, chosen, where) for each in packages if each["name"] != name])
+
+
+def _find_lock(pyproject: Location) -> Path | None:
+    """The members of a uv workspace share the lock at its top."""
+    folder = pyproject.file.parent
+    above = (each for each in folder.parents if each.is_relative_to(pyproject.root))
+    tops = (top for top in above if b"[tool.uv.workspace]" in _content(top / "pyproject.toml"))
+    files = [folder / "uv.lock", folder / "pylock.toml", *(top / "uv.lock" for top in tops)]
+    return next(filter(Path.is_file, files), None)
+
+
+def _content(file: Path) -> bytes:
+    return file.read_bytes() if file.is_file() else b""
+
+
+def _export(folder: Path, extras: list[str], groups: list[str], where: Location) -> str:
+    with TemporaryDirectory(prefix="torchkiln-") as scratch:
+        output = Path(scratch) / "pylock.toml"
+        command = [find_uv_bin(), "export", "--frozen", "--offline", "--no-cache", "--quiet"]
+        command += ["--no-config", "--no-default-groups", "--no-emit-project", "--color=never"]
+        command += [*(f"--extra={each}" for each in extras), *(f"--group={g}" for g in groups)]
+        env = dict.fromkeys(name for name in os.environ if name.startswith("UV_"))
+        command.append(f"--output-file={output}")
+        outcome = processes.run(command, seconds=_SECONDS, env=env, cwd=folder)
+        if not outcome.succeeded:
+            fix = "Run `uv lock` in the project, and check the step's extras and groups."
+            raise BadInput("uv cannot read this.", fix, where=where, detail=tail(outcome.output, 6))
+        return output.read_text()
+
+
+def _pin(package: dict[str, Any], chosen: dict[str, list[str]], where: Location) -> Wanted:
+    def decided(found: re.Match[str]) -> str:
+        is_chosen = canonicalize_name(found[1]) in map(canonicalize_name, chosen[found[3]])
+        return f"python_version {'>=' if is_chosen != bool(found[2]) else '<'} '3'"
+
+    source = package.get("vcs") or package.get("directory") or package.get("archive") or {}
+    address = source.get("url") or f"./{source.get('path')}"
+    if "vcs" in package:
+        address = f"git+{address.removeprefix('git+')}@{source['commit-id']}"
+    if folder := source.get("subdirectory"):
+        address += f"#subdirectory={folder}" if "url" in source else f"/{folder}"
+    text = (
+        f"{package['name']} @ {address}" if source else f"{package['name']}=={package['version']}"
+    )
+    text += f" ; {_CHOICE.sub(decided, package['marker'])}" if "marker" in package else ""
+    files = [source, package.get("sdist", {}), *package.get("wheels", [])]
+    hashes = frozenset(filter(None, (file.get("hashes", {}).get("sha256") for file in files)))
+    return replace(parse_wanted(text, where), hashes=hashes)
