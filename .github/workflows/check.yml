@@ -29,3 +29,13 @@ jobs:
           checker ./run check ${FULL:+--full}
         env:
           FULL: ${{ github.event_name == 'schedule' && 'yes' || '' }}
+
+  images:
+    if: github.event_name == 'pull_request'
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    permissions: {contents: read}
+    steps:
+      - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
+        with: {persist-credentials: false, fetch-depth: 0}
+      - run: ./run review --since "origin/$GITHUB_BASE_REF" --small --summary "$GITHUB_STEP_SUMMARY"

@@ -32,7 +32,7 @@ jobs:
       fail-fast: false
       matrix:
         include: ${{ fromJSON(needs.plan.outputs.variants) }}
-    permissions: {contents: read, id-token: write} # only its job `publish` takes the token
+    permissions: {contents: read, packages: write, id-token: write} # for GHCR, and for OIDC
     uses: ./.github/workflows/variant.yml
     secrets: inherit
     with:

@@ -22,9 +22,16 @@ def environment(name, packages, pypi=()):
 def python():
     """NGC 24.02's generation."""
     return environment(
-        "torch-2.3",
+        "torch-2.3-peft",
         ["python=3.10", "pytorch=2.3.1=cpu*", "numpy=1.26", "pip"],
-        ["transformers==4.57.6", "fairscale==0.4.13", "numpy<2", "pytest", "pytest-timeout"],
+        [
+            "transformers==4.57.6",
+            "fairscale==0.4.13",
+            "peft==0.17.1",
+            "numpy<2",
+            "pytest",
+            "pytest-timeout",
+        ],
     )
 
 

@@ -18,8 +18,9 @@ def runners(kiln, tmp_path):
 
 def planned(kiln, runners):
     """Lock as bump.yml does, and return the context in which images.yml then calls variant.yml."""
-    (command,) = (s["run"] for s in WORKFLOWS["bump"]["jobs"]["lock"]["steps"] if "run" in s)
-    kiln(*command.split()[1:])
+    kiln("bump", "--all", "matrix", f"--output={(output := kiln.root / 'output')}")
+    [builder] = json.loads(output.read_text().partition("builders=")[2])
+    kiln("lock", *builder["selection"].split())
     shutil.rmtree(kiln.root / "build")
     plan = runners.play("images", "plan", {})
     assert plan.passed, plan.log
@@ -35,9 +36,9 @@ def planned(kiln, runners):
 
 def test_a_variant_is_built_certified_and_published_by_separate_runners(kiln, runners):
     context = planned(kiln, runners)
-    stage = runners.play("variant", "stage", context)
+    stage = runners.play("candidate", "stage", context)
     assert stage.passed, stage.log
-    certify = runners.play("variant", "certify", context, TORCHKILN_GPUS="none")
+    certify = runners.play("candidate", "certify", context, TORCHKILN_GPUS="none")
     assert certify.passed, certify.log
     assert "automated:default: Certified at cpu" in certify.summary
     kiln("verify", "automated:default", status=1)
@@ -50,7 +51,7 @@ def test_a_variant_is_built_certified_and_published_by_separate_runners(kiln, ru
 
 def test_a_failed_image_check_is_in_the_summary_and_yields_no_candidate(kiln, runners):
     kiln.write("images/automated/test_own.py", "def test_it():\n    assert False, 'It is broken'\n")
-    stage = runners.play("variant", "stage", planned(kiln, runners))
+    stage = runners.play("candidate", "stage", planned(kiln, runners))
     assert not stage.passed
     assert "It is broken" in stage.summary, stage.log
     assert not (runners.scratch / "artifacts").exists()

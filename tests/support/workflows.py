@@ -14,7 +14,11 @@ from tests.support.workspace import PROGRAMS, REPOSITORY
 FOLDER = REPOSITORY / ".github" / "workflows"
 WORKFLOWS = {file.stem: YAML(typ="safe").load(file) for file in sorted(FOLDER.glob("*.yml"))}
 _WHEN = {None: {"passing"}, "failure()": {"failing"}, "${{ !cancelled() }}": {"passing", "failing"}}
-_NOT_NEEDED_ON_LOOPBACK = ("docker/login-action", "sigstore/cosign-installer")
+_NOT_NEEDED_ON_LOOPBACK = (
+    "./.github/actions/login",
+    "sigstore/cosign-installer",
+    "anchore/sbom-action/download-syft",
+)
 
 
 def expand(value, context):

@@ -10,6 +10,7 @@ from invoke import Collection, Program
 from ruamel.yaml import YAML
 
 from tests.support.workspace import REPOSITORY
+from torchkiln import processes
 from torchkiln.errors import BadInput, Unavailable
 from torchkiln.launch import watching
 from torchkiln.launch.docker.commands import DockerSetup
@@ -18,6 +19,7 @@ from torchkiln.launch.job import Job, Mount
 from torchkiln.launch.kubernetes import pod_states
 from torchkiln.launch.kubernetes.manifests import KubernetesSetup, merged
 from torchkiln.launch.site import parse_mount
+from torchkiln.launch.slurm import logs
 from torchkiln.launch.slurm import states as slurm_states
 from torchkiln.launch.slurm.sbatch import SlurmSetup
 from torchkiln.pipeline.services import Services
@@ -76,10 +78,54 @@ def test_slurm_refuses_a_mount_that_would_mean_something_else(runtime, mount, ca
 def test_each_job_has_a_limit_of_its_own_for_when_we_are_killed():
     limit = ["--kill-after=10", "630", "id"]
     assert DockerSetup().containers(job(seconds=600), "name", None)[0][-3:] == limit
-    assert "#SBATCH --time=11\n" in SlurmSetup().script(job(seconds=600), "name")
+    assert "#SBATCH --time=10\n" in SlurmSetup().script(job(seconds=600), "name")
     batch, _ = KubernetesSetup(start_seconds=40).objects(job(seconds=600), "name", keep_seconds=1)
     assert batch["spec"]["activeDeadlineSeconds"] == 700
     assert batch["spec"]["template"]["spec"]["containers"][0]["command"][-3:] == limit
+
+
+def test_slurm_is_asked_for_no_more_than_the_limit_whatever_the_grace():
+    script = SlurmSetup().script(job(seconds=24 * 3600, grace=120, restarts=2), "name")
+    assert {"#SBATCH --time=1440", "#SBATCH --requeue"} <= set(script.splitlines())
+
+
+def test_each_runtime_is_told_what_it_cannot_find_out():
+    on_gpus, on_cpus = job(gpus_per_node=8), job(env={"MELLANOX_VISIBLE_DEVICES": "all"})
+    assert "TRITON_LIBCUDA_PATH=/.singularity.d/libs" in SlurmSetup().script(on_gpus, "name")
+    pyxis = SlurmSetup("pyxis", speaks_plain_http=lambda host: True)
+    script = pyxis.script(on_cpus, "name")
+    assert "export NVIDIA_VISIBLE_DEVICES=void MELLANOX_VISIBLE_DEVICES=all\n" in script
+    assert "--container-env=NVIDIA_VISIBLE_DEVICES,MELLANOX_VISIBLE_DEVICES " in script
+    assert "ENROOT_ALLOW_HTTP" not in script
+    assert "void" not in pyxis.script(on_gpus, "name")
+
+
+def test_pods_wait_for_each_other_as_long_as_a_pull_may_take_and_can_be_kept_apart():
+    def pod_of(job):
+        batch, _ = KubernetesSetup(start_seconds=3000).objects(job, "name", keep_seconds=1)
+        return batch["spec"]["template"]["spec"]
+
+    [container] = pod_of(job(nodes=2))["containers"]
+    assert {"name": "PET_RDZV_CONF", "value": "timeout=3000"} in container["env"]
+    assert {"name": "KILN_NODE_SECONDS", "value": "3000"} in container["env"]
+    assert int(container["command"][2]) > 3000 + 60
+    assert "affinity" not in pod_of(job(nodes=2))
+    assert "kubernetes.io/hostname" in str(pod_of(job(nodes=2, spread=True))["affinity"])
+
+
+def test_a_long_log_is_passed_on_whole_and_only_its_end_is_kept(tmp_path, monkeypatch):
+    monkeypatch.setattr(logs, "KEPT_CHARACTERS", 100)
+    lines, seen = [f"line {number}" for number in range(1000)], []
+    slurm = logs.SlurmLogs(tmp_path, seen.append)
+    slurm.of_node(0).write_text("\n".join(lines))
+
+    slurm.follow(to_the_end=True)
+    slurm.copy(0, tmp_path / "copy")
+    local = processes.run(["cat", slurm.of_node(0)], seconds=60, keep=100)
+
+    assert seen == lines == (tmp_path / "copy").read_text().splitlines()
+    for kept in (slurm.outputs(job())[0], local.output):
+        assert (len(kept) <= 100, kept.endswith("line 999")) == (True, True)
 
 
 def test_slurm_states():
@@ -116,7 +162,7 @@ def test_a_patch_merges_named_items_and_deletes_with_null():
 
 def pod(metadata=(), conditions=(), **state):
     status = {"containerStatuses": [{"name": "job", "state": state}], "conditions": conditions}
-    return {"metadata": dict(metadata), "status": status}
+    return {"metadata": {"name": "pod", **dict(metadata)}, "status": status}
 
 
 def test_pod_states():

@@ -1,6 +1,7 @@
 """Specs as people type them."""
 
 import json
+import re
 
 import jsonschema
 import pytest
@@ -223,3 +224,26 @@ def test_a_kind_of_step_that_brings_files_must_say_what_they_depend_on():
 
         class Forgetful(Step):
             def write_files(self, folder, fetch): ...
+
+
+def test_all_errors_of_a_spec_come_in_one_run(kiln):
+    kiln.write("images/app/needs.txt", "fine\nnot a === requirement\n--frob\n")
+    kiln.spec("""
+        variants: {cpu: {base: cpu}}
+        certfy: cpu
+        workdir: relative
+        expose: 99999
+        steps:
+          - copy: {form: a, to: /a}
+          - copy: {from: absent, to: /a}
+          - pip: -r needs.txt
+            only: gpu
+          - apt: "!"
+            miror: x
+        """)
+
+    said = kiln("render", status=2).err
+
+    places = re.findall(r"^images/app/(\S+): ", said, re.MULTILINE)
+    lines = [f"image.yaml:{line}" for line in (2, 3, 4, 6, 7, 9, 10, 11)]
+    assert places == [*lines, "needs.txt:2", "needs.txt:3"]

@@ -92,10 +92,18 @@ def test_results_of_a_cluster_are_held_to_the_present_floors_and_waivers():
 
 
 @pytest.mark.parametrize(
-    ("launcher", "level"), [("slurm-2x1", "multi-node"), ("docker-2x1", "multi-gpu")]
+    ("launcher", "hosts", "level"),
+    [
+        ("slurm-2x1", 2, "multi-node"),
+        ("slurm-2x1", None, "multi-node"),  # as stored before hosts were counted
+        ("kubernetes-2x1", 1, "multi-gpu"),
+        ("docker-2x1", None, "multi-gpu"),
+    ],
 )
-def test_containers_of_one_host_are_no_second_node(launcher, level):
+def test_containers_of_one_host_are_no_second_node(launcher, hosts, level):
     image, recipes = results_on(gpus=2)
+    hardware = recipes.hardware.model_copy(update={"nodes": 2, "hosts": hosts})
+    recipes = recipes.model_copy(update={"hardware": hardware})
     checks = [*recipes.checks, recipes.checks[-1].model_copy(update={"name": "transport"})]
     across = [check.model_copy(update={"nodes": 2}) for check in checks]
     assert (

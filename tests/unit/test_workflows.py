@@ -1,11 +1,15 @@
 """What can be told of the workflows without running them, and the matrix that feeds them."""
 
+import json
 import os
 import re
 import subprocess
+import sys
 
+import docker.auth
 import pytest
 from packaging.version import Version
+from ruamel.yaml import YAML
 
 from tests.support.programs import conda
 from tests.support.workflows import FOLDER, WORKFLOWS
@@ -37,14 +41,46 @@ def test_a_pull_request_reaches_no_secret_and_no_runner_of_ours():
     assert {job["runs-on"] for job in WORKFLOWS["check"]["jobs"].values()} == {"ubuntu-24.04"}
 
 
-def test_only_the_job_that_opens_a_pull_request_may_write_and_it_runs_no_command():
+def jobs_that_may(scope):
+    return {name for name, job in JOBS.items() if job["permissions"].get(scope) == "write"}
+
+
+def test_only_the_job_that_opens_a_pull_request_may_write_to_git_and_it_runs_no_image():
     assert all(each["permissions"] == {} for each in WORKFLOWS.values())
-    signs = {"contents": "read", "id-token": "write"}
-    others = {name: job for name, job in JOBS.items() if job["permissions"] != {"contents": "read"}}
-    writers = [name for name, job in others.items() if job["permissions"] != signs]
-    assert others.keys() - writers == {"images/variant", "variant/publish"}
-    assert writers == ["bump/propose"]
-    assert not any("run" in step for step in JOBS["bump/propose"]["steps"])
+    assert jobs_that_may("contents") == jobs_that_may("pull-requests") == {"bump/propose"}
+    assert "./run" not in str(JOBS["bump/propose"])
+
+
+def test_the_jobs_that_use_the_registry_can_log_in_to_ghcr_or_by_oidc():
+    pushing = {"images/variant", "variant/candidate", "candidate/stage", "variant/publish"}
+    assert jobs_that_may("packages") == pushing
+    assert jobs_that_may("id-token") == {*pushing, "candidate/certify"}
+
+
+def test_no_job_that_runs_an_image_has_the_identity_that_signs():
+    own_steps = {name for name, job in WORKFLOWS["variant"]["jobs"].items() if "steps" in job}
+    assert own_steps == {"publish"}
+
+
+def test_publishing_has_syft():
+    assert "download-syft" in str(JOBS["variant/publish"])
+
+
+def test_logging_in_needs_no_docker(tmp_path):
+    action = YAML(typ="safe").load(REPOSITORY / ".github/actions/login/action.yml")
+    files = {name: str(tmp_path / name) for name in ("GITHUB_ENV", "GITHUB_OUTPUT")}
+    env = files | {
+        "RUNNER_TEMP": str(tmp_path),
+        "REGISTRY": "x.test",
+        "LOGIN": "ci:a:b",
+        "PATH": "",
+    }
+
+    subprocess.run([sys.executable, "-c", action["runs"]["steps"][0]["run"]], env=env, check=True)
+
+    folder = (tmp_path / "GITHUB_ENV").read_text().strip().removeprefix("DOCKER_CONFIG=")
+    login = docker.auth.load_config(f"{folder}/config.json").resolve_authconfig("x.test")
+    assert (login["username"], login["password"]) == ("ci", "a:b")
 
 
 def test_only_publishing_has_the_signing_key():
@@ -62,7 +98,7 @@ def test_a_step_is_one_plain_command_or_a_pinned_action():
         if "run" in step:
             assert not re.search(r"\$\{\{|[;|&\n]", step["run"]), step
         else:
-            assert re.fullmatch(r"[\w/-]+@[0-9a-f]{40}", step["uses"]), step
+            assert re.fullmatch(r"[\w/-]+@[0-9a-f]{40}|\./\.github/actions/\w+", step["uses"]), step
 
 
 @pytest.fixture
@@ -93,3 +129,13 @@ def test_variants_without_a_lock_are_left_out_aloud(mixed):
     finished = mixed("matrix", "--skip-unlocked", "--json")
     assert [row["image"] for row in finished.json] == ["app:ngc"]
     assert "Leaving out app:small, app:grace" in finished.err
+
+
+def test_each_variant_is_locked_on_a_runner_of_its_architecture(mixed):
+    mixed("matrix", "--output=out")
+    outputs = dict(line.split("=", 1) for line in (mixed.root / "out").read_text().splitlines())
+    assert json.loads(outputs["builders"])[-1] == {
+        "builder": "build-arm64",
+        "selection": "--image=app:grace",
+        "locks": "images/app/grace.lock.json",
+    }

@@ -33,7 +33,7 @@ def render_all(run: Run) -> dict[Variant, Path]:
         if run.options.locked:
             ensure_locks(_locker(run), variant)
         plan = plan_of(variant, current_locks(run.services, variant))
-        return _write_dockerfile(run.services, plan)
+        return write_dockerfile(run.services, plan)
 
     return run.each(run.named_or_all(), write)
 
@@ -70,7 +70,7 @@ def _build_once(locker: Locker, run: Run, variant: Variant, force: bool) -> None
     tag = image_tag(variant, inputs := inputs_hash(plan))
     note_build_start(variant, inputs, run.began)
     if not force and (config := site.engine.config(tag)):
-        _write_dockerfile(services, plan)
+        write_dockerfile(services, plan)
         terminal.say(f"{variant} is up to date")
     elif not force and already_published(services, run.goal, variant):
         return
@@ -103,7 +103,7 @@ def _build_anew(
     return config
 
 
-def _write_dockerfile(services: Services, plan: Plan) -> Path:
+def write_dockerfile(services: Services, plan: Plan) -> Path:
     file = plan.variant.output.dockerfile
     write_atomically(file, render(plan, services.settings).text)
     return file

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from torchkiln import terminal
 from torchkiln.errors import BadInput
 from torchkiln.launch.kinds import CLUSTERS
+from torchkiln.paths import LOCK_SUFFIX
 from torchkiln.pipeline.run import Run
 from torchkiln.spec.builtin_bases import CPU
 from torchkiln.spec.variant import Variant
@@ -36,6 +37,19 @@ def matrix_of(run: Run, cluster: str, skip_unlocked: bool) -> list[Row]:
     if not variants and not run.failures:
         raise BadInput("No variant has a lock.", "Run `invoke lock --all`, and commit the locks.")
     return [_row(variant, cluster) for variant in variants]
+
+
+def by_builder(rows: list[Row]) -> list[dict[str, str]]:
+    """For each runner that builds: the flags that select its variants, and their locks."""
+    images = {row.builder: [r.image for r in rows if r.builder == row.builder] for row in rows}
+    return [
+        {
+            "builder": builder,
+            "selection": " ".join(f"--image={name}" for name in names),
+            "locks": "\n".join(f"images/{name.replace(':', '/')}{LOCK_SUFFIX}" for name in names),
+        }
+        for builder, names in images.items()
+    ]
 
 
 def _row(variant: Variant, cluster: str) -> Row:

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import re
+from collections.abc import Mapping, Sequence
 from functools import cache
 
 import jinja2
@@ -32,6 +33,11 @@ def as_html(data: ReportData) -> str:
 
 def as_markdown(data: ReportData) -> str:
     return _environment(html=False).get_template("summary.md.j2").render(data=data)
+
+
+def review_as_markdown(reviews: Sequence[object], failures: Mapping[str, Exception]) -> str:
+    template = _environment(html=False).get_template("review.md.j2")
+    return template.render(reviews=reviews, failures=failures)
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Reads a project's uv.lock or pylock.toml. uv turns the first into the second."""
+"""Reads a project's uv.lock or pylock.toml. uv says which of the first's packages apply."""
 
 import os
 import re
@@ -14,6 +14,7 @@ from uv import find_uv_bin
 from torchkiln import processes
 from torchkiln.errors import BadInput, tail
 from torchkiln.parsing.location import Location
+from torchkiln.spec.requirements import PipRequest, logical_lines
 from torchkiln.spec.wanted import Wanted, parse_wanted
 
 _SECONDS = 120
@@ -30,15 +31,15 @@ def read_pins(pyproject: Location, name: str, extras: list[str], groups: list[st
         return None
     where = Location(pyproject.root, file)
     try:
-        if file.name == "uv.lock":
-            text = _export(pyproject.file.parent, extras, groups, where)
-        else:
-            text = file.read_text(encoding="utf-8-sig")
-        packages = tomllib.loads(text).get("packages", [])
+        tables = tomllib.loads(file.read_text(encoding="utf-8-sig"))
     except ValueError as error:
         raise BadInput(f"This is not TOML: {error}.", "Lock it again.", where=where) from None
+    if file.name == "uv.lock":
+        exported = _export(pyproject.file.parent, extras, groups, where)
+        return Pins(file, _named(exported, tables["package"], where))
     chosen = {"extras": extras, "dependency_groups": groups}
-    return Pins(file, [_pin(each, chosen, where) for each in packages if each["name"] != name])
+    packages = (each for each in tables.get("packages", []) if each["name"] != name)
+    return Pins(file, [_pin(each, chosen, where) for each in packages])
 
 
 def _find_lock(pyproject: Location) -> Path | None:
@@ -54,19 +55,33 @@ def _content(file: Path) -> bytes:
     return file.read_bytes() if file.is_file() else b""
 
 
-def _export(folder: Path, extras: list[str], groups: list[str], where: Location) -> str:
+def _export(folder: Path, extras: list[str], groups: list[str], where: Location) -> list[Wanted]:
+    """As requirements: for a pylock.toml, uv would download the files whose hashes it lacks."""
+    command = [find_uv_bin(), "export", "--frozen", "--offline", "--no-cache", "--no-config"]
+    command += ["--no-default-groups", "--no-emit-project", "--no-editable", "--color=never"]
+    command += [*(f"--extra={each}" for each in extras), *(f"--group={each}" for each in groups)]
+    env = dict.fromkeys(name for name in os.environ if name.startswith("UV_"))
     with TemporaryDirectory(prefix="torchkiln-") as scratch:
-        output = Path(scratch) / "pylock.toml"
-        command = [find_uv_bin(), "export", "--frozen", "--offline", "--no-cache", "--quiet"]
-        command += ["--no-config", "--no-default-groups", "--no-emit-project", "--color=never"]
-        command += [*(f"--extra={each}" for each in extras), *(f"--group={g}" for g in groups)]
-        env = dict.fromkeys(name for name in os.environ if name.startswith("UV_"))
-        command.append(f"--output-file={output}")
+        command += ["--quiet", f"--output-file={(output := Path(scratch) / 'requirements.txt')}"]
         outcome = processes.run(command, seconds=_SECONDS, env=env, cwd=folder)
         if not outcome.succeeded:
             fix = "Run `uv lock` in the project, and check the step's extras and groups."
             raise BadInput("uv cannot read this.", fix, where=where, detail=tail(outcome.output, 6))
-        return output.read_text()
+        request = PipRequest(where)
+        for _, line in logical_lines(output.read_text()):
+            request.add(line, where, request.wanted)
+    return request.wanted
+
+
+def _named(pins: list[Wanted], packages: list[dict[str, Any]], where: Location) -> list[Wanted]:
+    """uv exports a path without the package's name."""
+    names = {
+        (where.file.parent / path).resolve(): package["name"]
+        for package in packages
+        for kind, path in package.get("source", {}).items()
+        if kind in ("editable", "directory", "path")
+    }
+    return [replace(pin, name=names[pin.path]) if pin.path else pin for pin in pins]
 
 
 def _pin(package: dict[str, Any], chosen: dict[str, list[str]], where: Location) -> Wanted:

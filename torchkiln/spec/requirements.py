@@ -93,7 +93,7 @@ class PipRequest:
             )
         file = Location(where.root, path)
         with Problems() as problems:
-            for number, line in _logical_lines(read_text(file)):
+            for number, line in logical_lines(read_text(file)):
                 with problems.noting():
                     self.add(line, file.on_line(number), into)
 
@@ -109,7 +109,7 @@ def read_request(
             for position, item in enumerate(texts):
                 place = where.at(key, position)
                 with problems.noting():
-                    for _, line in _logical_lines(item):
+                    for _, line in logical_lines(item):
                         for part in _split(line, place):
                             pip_request.add(part, place, into)
     return pip_request
@@ -123,7 +123,7 @@ def _address(value: str, where: Location) -> str:
     return check_url(value, where)
 
 
-def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
+def logical_lines(text: str) -> Iterator[tuple[int, str]]:
     pending, first = "", 0
     for number, physical in enumerate([*text.splitlines(), ""], start=1):
         first = first if pending else number

@@ -12,7 +12,7 @@ from invoke.collection import Collection
 GROUPS = {
     "Start": ["init", "setup", "status"],
     "Build, certify and publish": ["lock", "render", "build", "test", "stage", "push"],
-    "Keep images current": ["bump", "diff", "reproduce"],
+    "Keep images current": ["bump", "diff", "review", "reproduce"],
     "Find and use an image": ["catalog", "pick", "verify", "report", "launch"],
     "Run the registry": ["audit", "rollback", "revoke", "mirror", "prune"],
     "Set up CI and editors": ["matrix", "schema"],

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     selects=True,
     skip_unlocked="Leave out the variants that have no lock.",
     cluster="Where `multi-node` is certified: slurm or kubernetes.",
-    output="Append `variants=JSON` to this file, such as $GITHUB_OUTPUT.",
+    output="Append `variants=JSON` and `builders=JSON` to this file, such as $GITHUB_OUTPUT.",
     json=JSON,
 )
 def matrix(
@@ -30,12 +30,13 @@ def matrix(
     json: bool = False,
 ) -> None:
     """List the variants for CI, each with the runners that build and certify it."""
-    from torchkiln.pipeline.matrix import matrix_of
+    from torchkiln.pipeline.matrix import by_builder, matrix_of
 
     rows = matrix_of(run, cluster, skip_unlocked)
     if output:
         with Path(output).open("a") as file:
             file.write(f"variants={dumps(list(map(asdict, rows)))}\n")
+            file.write(f"builders={dumps(by_builder(rows))}\n")
     if json:
         terminal.show_json(list(map(asdict, rows)))
     else:

@@ -49,6 +49,8 @@ def test_a_restricted_namespace_admits_certification_and_explains_a_refusal(site
     try:
         assert "uid=54321" in site.run(Job(shell[1], ["id"], 300)).output
         assert "violates PodSecurity" in site.launch("--user=0", command=["id"], status=1).err
+        site.configure(restricted=True)
+        assert "uid=54321" in site.launch(command=["id"]).out
     finally:
         site.cluster(*label, "pod-security.kubernetes.io/enforce-")
 

@@ -28,6 +28,7 @@ def test_results_from_two_nodes_publish_the_digest(site, staged, new_kiln, tmp_p
     [recipes] = [each for each in report["results"] if each["suite"] == "recipes"]
     [fsdp] = [check for check in recipes["checks"] if check["name"] == "fsdp"]
     assert (fsdp["status"], fsdp["nodes"], report["level"]) == ("passed", 2, "cpu")
+    assert (recipes["hardware"]["nodes"], recipes["hardware"]["hosts"]) == (2, 1)
 
     publisher = new_kiln()
     publisher.env |= {"TORCHKILN_REGISTRY": prefix, **no_engine}

@@ -17,6 +17,11 @@ def test_slurm_says_at_once_what_can_never_start(site):
     assert "Invalid partition" in site.launch(command=["id"], status=1).err
 
 
+def test_the_settings_beat_sbatchs_own_variables(site):
+    site.configure(partition="main", start_seconds=60)
+    assert "ran" in site.launch(command=["bash", "-c", "echo ran"], SBATCH_PARTITION="closed").out
+
+
 def test_slurm_gives_its_gpus_and_nothing_of_the_users_home(site, tmp_path):
     (tmp_path / ".local").mkdir()
     script = (

@@ -52,7 +52,7 @@ def test_one_lock_in_two_homes_at_other_times_and_umasks(
     )
     write_wheel(app.folder, "big", "1.0", files=large("big"))
     project = source_files("ours", "1.0")
-    project["backend.py"] = project["backend.py"].replace("time.time()", "0")
+    project["backend.py"] = project["backend.py"].replace("time.time_ns()", "0")
     write_files(app.folder / "ours", project)
     write_files(app.folder / "conf", {"deep/a.txt": "a", "start": "#!/bin/sh"})
     (app.folder / "conf/start").chmod(0o755)
