@@ -9,7 +9,8 @@ from .huggingface import HuggingFace, mask_between_examples
 from .stand_in import stand_in_for
 
 EXAMPLE_LENGTH = 2
-TOLERANCE = 1e-4
+TOLERANCE = 1e-3
+"""As a share of the difference that the first example makes when nothing keeps it apart."""
 
 
 def isolate_examples(model: HuggingFace, length: int) -> None:
@@ -34,7 +35,9 @@ def _isolates(probe: Any, with_mask: bool) -> bool:
     mask = {"attention_mask": mask_between_examples(positions)} if with_mask else {}
     try:
         alone = probe(input_ids=tokens[:, EXAMPLE_LENGTH:]).logits
+        joined = probe(input_ids=tokens).logits
         packed = probe(input_ids=tokens, position_ids=positions, **mask).logits
     except Exception:  # A model that takes no positions, or no such mask, may raise anything.
         return False
-    return bool((packed[:, EXAMPLE_LENGTH:] - alone).abs().max() <= TOLERANCE * alone.abs().max())
+    leak, control = ((row[:, EXAMPLE_LENGTH:] - alone).abs().max() for row in (packed, joined))
+    return bool(leak < TOLERANCE * control)

@@ -11,8 +11,10 @@ from hypothesis import strategies as st
 
 from recipes.errors import NotRun
 from recipes.models.base import IGNORED
+from recipes.models.deferred import weights_on_meta
 from recipes.models.huggingface import HuggingFace, mask_between_examples
 from recipes.models.isolation import isolate_examples
+from recipes.models.lora import Lora
 from recipes.training.chat import ChatEncoder, Completion, Conversation
 from recipes.training.packing import TOKEN, UNSCORED, collate, inputs_in, pack
 
@@ -145,6 +147,24 @@ def test_packed_examples_have_the_loss_that_each_has_alone(tiny, kind, monkeypat
     assert model(collate([row], 16, 0, packed=True)).loss.item() == pytest.approx(alone, rel=1e-5)
     assert model(collate([row], 16, 0, packed=False)).loss.item() != pytest.approx(alone, rel=1e-4)
     assert model.needs_example_mask == (kind == "unaware")
+
+
+@pytest.mark.parametrize("is_aware", [True, False])
+@pytest.mark.parametrize("rank", [0, 16])
+def test_the_probe_sees_a_leak_in_a_wide_model_and_behind_adapters(monkeypatch, is_aware, rank):
+    if not is_aware:
+        monkeypatch.setattr(
+            transformers.masking_utils, "find_packed_sequence_indices", lambda _: None
+        )
+    config = transformers.LlamaConfig(tie_word_embeddings=True, use_cache=False, vocab_size=1000)
+    with weights_on_meta():
+        network = transformers.LlamaForCausalLM(config)  # Of 7B parameters.
+    if rank:
+        Lora(rank).add_to(network)
+
+    isolate_examples(model := HuggingFace(network), 16)
+
+    assert model.needs_example_mask != is_aware
 
 
 def test_a_model_that_carries_state_along_a_row_is_refused(tiny):

@@ -78,7 +78,8 @@ def needs(size: Size, config: Config, ranks_per_host: int) -> dict[str, Need]:
     if device == "cpu":
         return {"host": Need(per_host * state, per_host * (working + PROCESS[device]))}
     # A sharded model passes through the host as it was saved, which is mostly in 16 bits.
-    loading = Need(weights / 2, weights) if stage == 3 else Need(weights, 1.5 * weights)
+    sharded = Need(weights / 2, weights + 4 * size.largest_unit)
+    loading = sharded if stage == 3 else Need(weights, 1.5 * weights)
     return {
         "GPU": Need(state, working + CUDA_CONTEXT),
         "host": Need(per_host * loading.least, per_host * (loading.likely + PROCESS[device])),

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import pytest
 
@@ -57,7 +58,12 @@ def simulate(nlp_cuda, engine, run_in, tmp_path_factory):
     image, folder = nlp_cuda.built.image, tmp_path_factory.mktemp("simulator")
     mounts = [f"--volume={SIMULATOR}:/simulator:ro", f"--volume={folder}:/out"]
     run_in(image, "/simulator/native/build.sh", "/out", options=mounts)
-    preload = {"LD_PRELOAD": str(folder / "libcuda.so.1"), "PYTHONPATH": str(SIMULATOR)}
+    # nlp lacks peft, which is pure Python and needs only what nlp has.
+    shutil.copytree(find_spec("peft").submodule_search_locations[0], folder / "python/peft")
+    preload = {
+        "LD_PRELOAD": str(folder / "libcuda.so.1"),
+        "PYTHONPATH": f"{SIMULATOR}:{folder}/python",
+    }
 
     def machine(gpus, model="H100"):
         variables = preload | {"SIMULATED_GPUS": str(gpus), "SIMULATED_MODEL": model}

@@ -8,7 +8,7 @@ from tests.recipes.test_deepspeed import STAGES
 pytestmark = pytest.mark.cuda
 
 CAPABILITIES = {"H100": 9.0, "T4": 7.5}
-INSTALLED = {"fairscale", "transformers"}
+INSTALLED = {"fairscale", "peft", "transformers"}
 # Triton's kernels are no operators, so they have no twins. Streams here take turns.
 BEYOND_THE_SIMULATOR = {"compile", "streams"}
 EVERY = [recipe for recipe in catalog.discover() if recipe.name not in BEYOND_THE_SIMULATOR]
