@@ -234,6 +234,8 @@ def test_a_run_of_the_pinned_commit_resumes_and_repeats_to_the_same_losses(
         assert "resuming after step 3 of 6" in second.stderr
         assert cli.metric(copy) == cli.metric(old)
     assert (kept / ".tokens/train/tokens").stat().st_mtime_ns == tokenised
+    # That release let this rewrite the record, though it trains nothing.
+    run_package(pinned, *command, "--task", task, "--out", old, "--learning-rate=1")
     again = cli("train", "--from-record", old, "--out", tmp_path / "again")
     assert again.returncode == 0, again.stderr
     assert cli.metric(tmp_path / "again") == cli.metric(old)

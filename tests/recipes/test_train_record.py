@@ -2,6 +2,7 @@
 
 import json
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from mlflow import MlflowClient
@@ -33,7 +34,10 @@ def test_a_run_that_was_extended_and_changed_is_repeated_as_it_happened(
 
 
 def report(out, tracker, steps_done):
-    with Metrics(out, steps_done, 2, False, [tracker], {"learning_rate": 0.1}) as metrics:
+    with ThreadPoolExecutor(1) as pool:  # A run opens it in another thread, too.
+        options = {"learning_rate": 0.1}
+        opened = pool.submit(Metrics, out, steps_done, 2, False, [tracker], options).result()
+    with opened as metrics:
         metrics.write("train", steps_done + 1, loss=1 / (steps_done + 1))
 
 

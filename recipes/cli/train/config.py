@@ -22,8 +22,8 @@ READING = (
 SHAPING = ("task", "sequence_length", "packing")
 """Those that say what the rows become. A run and its prepared folder must agree on them."""
 LEARNING = (
-    *("learning_rate", "schedule", "warmup", "weight_decay", "decay_norms", "clip"),
-    *("balancing_loss", "precision"),
+    *("learning_rate", "schedule", "warmup", "weight_decay"),
+    *("decay_norms", "clip", "balancing_loss"),
 )
 """Those that may change midway, and then change what is learned."""
 

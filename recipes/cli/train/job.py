@@ -99,7 +99,8 @@ class Job:
                 "for. Ask for more, or choose another --out."
             )
         if done == self.steps and self.earlier:
-            record.check_nothing_to_change(self.earlier, self.config, done, self.out)
+            repeated = self.request.repeated_record
+            record.check_nothing_to_change(self.earlier, self.config, done, self.out, repeated)
         self._say(f"resuming after step {done} of {self.steps}")
 
     def _train(self) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Iterable
 from dataclasses import asdict
 from datetime import datetime, timezone
 from pathlib import Path
@@ -92,7 +93,12 @@ def check_resumable(record: Record, config: Config, data: Files, out: Path) -> N
     check_same_data(record, data, _RESUME_FIX)
 
 
-def check_nothing_to_change(record: Record, config: Config, steps: int, out: Path) -> None:
+def check_nothing_to_change(
+    record: Record, config: Config, steps: int, out: Path, repeated: Record | None
+) -> None:
+    # The first release recorded such a start, and a repeat of its run comes to that start too.
+    if repeated and not _first_change(repeated["config"], config, LEARNING):
+        return
     if change := _first_change(trained_starts(record, steps)[-1]["config"], config, LEARNING):
         raise BadInput(
             f"{out} holds a run that finished its {steps} steps with {change}. To train with the "
@@ -118,7 +124,7 @@ def write(
     write_atomically(out / NAME, json.dumps(record, indent=2) + "\n")
 
 
-def _first_change(recorded: Record, config: Config, names: Any) -> str | None:
+def _first_change(recorded: Record, config: Config, names: Iterable[str]) -> str | None:
     for name in names:
         now, then = getattr(config, name), recorded.get(name, OPTIONS[name].default)
         if json.dumps(now) != json.dumps(then) and now != then:  # A tuple comes back as a list.
