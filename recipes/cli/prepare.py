@@ -51,7 +51,7 @@ def _prepare(
     from .train.data import store
     from .train.data.batches import Batches
     from .train.data.summary import summarise
-    from .train.data.workers import Work
+    from .train.data.workers import ShardWriter
     from .train.source import ModelSource
 
     source = ModelSource(config)
@@ -71,7 +71,9 @@ def _prepare(
         raise BadInput(f"{out} was prepared with {what}. Delete it, or choose another --out.")
     if not store.read_about(out):
         files = [{"path": path, "bytes": statuses[path].st_size} for path in paths]
-        work = Work(out, steps.plan(out, files, made_of, config), config, source.tokenizer, True)
+        work = ShardWriter(
+            out, steps.plan(out, files, made_of, config), config, source.tokenizer, True
+        )
         steps.write_shards(work, *part, processes)
         if missing := steps.finish(out, config):
             print(f"this part is done. The others have {missing:,} shards left", file=sys.stderr)

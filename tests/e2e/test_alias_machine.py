@@ -22,7 +22,7 @@ from tests.support.tiny_images import push, tiny_image
 from torchkiln.catalog.listing import entries
 from torchkiln.catalog.pick import Constraints, choose
 from torchkiln.errors import Failed, Refused
-from torchkiln.formats.order import Source
+from torchkiln.formats.order import SourceState
 from torchkiln.publish.copying import Copier
 from torchkiln.publish.history import releases
 from torchkiln.publish.indexes import digests_named_by
@@ -170,9 +170,9 @@ class Aliases(RuleBasedStateMachine):
         build, store = self.commits[commit], self.stores["home"]
         image = tiny_image(store, build.hour, b"%d" % build.content, build.variant)
         self.digests[build] = image.manifest.digest
-        source = Source(began=datetime(2026, 1, 1, tzinfo=UTC) + timedelta(hours=commit))
+        source = SourceState(began=datetime(2026, 1, 1, tzinfo=UTC) + timedelta(hours=commit))
         if self.has_git:  # the runner's clock is then as wrong as the builder's was
-            source = Source(
+            source = SourceState(
                 began=source.began + timedelta(hours=FUTURE_HOURS * (build.hour > FUTURE_HOURS)),
                 commit=f"c{commit}",
                 changed_in=f"c{commit}",

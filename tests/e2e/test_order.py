@@ -11,7 +11,7 @@ from tests.support.shelf import shelve
 from tests.support.staging import picked, publish, results_of, stage
 from tests.support.tiny_images import history, push, tiny_image, tiny_root
 from torchkiln.errors import Refused
-from torchkiln.formats.order import Source
+from torchkiln.formats.order import SourceState
 from torchkiln.publish.aliases import named_by
 from torchkiln.publish.copying import Copier
 from torchkiln.publish.history import releases
@@ -47,7 +47,7 @@ def mirror(source, target, current=False):
 
 
 def at_commit(number):
-    return Source(commit=f"c{number}", earlier=[f"c{each}" for each in range(number)])
+    return SourceState(commit=f"c{number}", earlier=[f"c{each}" for each in range(number)])
 
 
 @pytest.mark.parametrize("kind", ["revoked", "held"])
@@ -206,7 +206,7 @@ def test_a_list_of_tags_that_lags_hides_no_withdrawal_and_moves_no_alias_back(ap
 
         freeze()
         assert push(quay, app.image(first.digest), source=at_commit(1)).alias is None
-        revert = Source(began="2026-02-01T00:00:00Z")
+        revert = SourceState(began="2026-02-01T00:00:00Z")
         assert push(quay, app.image(first.digest), source=revert).alias == "cpu"
         assert push(quay, app.image(second.digest), gpus=1).alias is None
 

@@ -7,7 +7,7 @@ import pytest
 from tests.support.staging import picked, publish, stage
 from tests.support.tiny_images import push, snapshot, tiny_image
 from torchkiln.errors import Failed, Refused
-from torchkiln.formats.order import Source
+from torchkiln.formats.order import SourceState
 from torchkiln.publish.aliases import named_by
 from torchkiln.publish.copying import Copier
 from torchkiln.publish.indexes import digests_named_by, index_of
@@ -104,7 +104,7 @@ def test_a_variants_own_alias_becomes_an_index_and_back(app):
 
 def test_releases_from_before_the_sharing_can_be_in_it(app, tmp_path):
     old, amd = release(app, "arm64", 0, shared=None), release(app, "amd64", 1, shared=None)
-    source = Source(began="2026-02-01T00:00:00Z")
+    source = SourceState(began="2026-02-01T00:00:00Z")
     joined = push(app, app.image(amd.digest), variant="amd64", shared="cpu", source=source)
     assert joined.shared_alias == "cpu"
     release(app, "arm64", 2)

@@ -1,14 +1,14 @@
 """An image's OCI labels."""
 
 import os
-import shutil
 from datetime import UTC, datetime
 
-from torchkiln import __version__, processes
+from torchkiln import __version__
 from torchkiln.credentials import without_credentials
 from torchkiln.formats import provenance
 from torchkiln.formats.image import ImageConfig
 from torchkiln.formats.lock import LockedBase
+from torchkiln.git import ask_git
 from torchkiln.hashing import hash_file
 from torchkiln.spec.variant import Variant
 
@@ -33,10 +33,7 @@ def provenance_labels(variant: Variant, base: ImageConfig | None) -> dict[str, s
     """When and from what it was built. Not inputs, so a new commit alone rebuilds nothing."""
 
     def git(*arguments: str) -> str:
-        if not shutil.which("git"):
-            return ""
-        outcome = processes.run(["git", *arguments], seconds=30, cwd=variant.where.root)
-        return outcome.output.strip() if outcome.succeeded else ""
+        return ask_git(variant.where.root, *arguments).strip()
 
     remote = without_credentials(git("remote", "get-url", "origin"))
     labels = {

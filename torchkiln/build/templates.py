@@ -5,8 +5,8 @@ from functools import cache
 
 import jinja2
 
-from torchkiln import bundled
 from torchkiln.build import quoting
+from torchkiln.templating import templates_in
 
 CA_SECRET = "ca-bundle"
 _CA_PATH = f"/dev/kiln-{CA_SECRET}"
@@ -19,12 +19,7 @@ def render_template(name: str, **values: object) -> str:
 
 @cache
 def _environment() -> jinja2.Environment:
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(bundled.TEMPLATES),
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        keep_trailing_newline=True,
-    )
+    environment = templates_in()
     environment.globals |= {
         "bash": quoting.BASH,
         "step_shell": quoting.STEP_SHELL,

@@ -30,7 +30,7 @@ class Fit:
 
 
 @dataclass(frozen=True)
-class Target:
+class Architecture:
     """What kernels were compiled for."""
 
     capability: Number
@@ -135,7 +135,7 @@ def _kernels_fit(versions: Versions, gpu: GpuModel, under_driver: Finding) -> Fi
     return Finding("ptx", f"{only}, which the driver compiles at first use, slowly")
 
 
-def targets_of(architectures: str) -> list[Target]:
+def targets_of(architectures: str) -> list[Architecture]:
     """Reads both `8.0;9.0a 12.0+PTX` and torch's own `sm_80 sm_90a compute_120`."""
     named = NVIDIA["named-architectures"]
     text = re.sub(r"[a-z]+", lambda word: named.get(word[0], word[0]), architectures.lower())
@@ -144,7 +144,7 @@ def targets_of(architectures: str) -> list[Target]:
         if found := _ARCHITECTURE.fullmatch(word):
             form, major, minor, suffix, with_ptx = found.groups()
             kinds = [True] if form == "compute_" else [False, True] if with_ptx else [False]
-            targets += [Target((int(major), int(minor)), suffix, ptx) for ptx in kinds]
+            targets += [Architecture((int(major), int(minor)), suffix, ptx) for ptx in kinds]
     return targets
 
 

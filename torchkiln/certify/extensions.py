@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-from torchkiln.certify.compatibility import Answer, Target, Versions, fit, targets_of
+from torchkiln.certify.compatibility import Answer, Architecture, Versions, fit, targets_of
 from torchkiln.formats.certificate import Certificate
 from torchkiln.formats.checks import GPU_CODE_CHECK
 from torchkiln.spec.fleet import Pool
@@ -17,7 +17,7 @@ Parts = Mapping[str, int]
 
 
 @dataclass(frozen=True)
-class Extension:
+class AddedLibrary:
     """A library, or the builds of one for several GPUs or CUDAs, of which a process loads one."""
 
     files: tuple[str, ...]
@@ -38,7 +38,7 @@ class Extension:
         return any(target.runs_on(capability) for target in targets_of(self.architectures))
 
 
-def extensions_of(libraries: Mapping[str, Parts]) -> list[Extension]:
+def extensions_of(libraries: Mapping[str, Parts]) -> list[AddedLibrary]:
     targets = {file: _main_architectures(parts) for file, parts in libraries.items()}
     extensions = []
     for files in builds_of(libraries):
@@ -50,7 +50,7 @@ def extensions_of(libraries: Mapping[str, Parts]) -> list[Extension]:
         ]
         architectures = " ".join(own)
         is_optional = not files[1:] and _is_optional(files[0], targets_of(architectures), others)
-        extensions.append(Extension(tuple(files), architectures, is_optional))
+        extensions.append(AddedLibrary(tuple(files), architectures, is_optional))
     return extensions
 
 
@@ -82,7 +82,7 @@ def _main_architectures(parts: Parts) -> list[str]:
         counts[target.capability, target.ptx] += parts[name]
     general = {t.capability: parts[n] for n, t in targets.items() if not (t.suffix or t.ptx)}
 
-    def is_stray(target: Target) -> bool:
+    def is_stray(target: Architecture) -> bool:
         # A tuned library has more parts for newer GPUs, so only the older ones set the measure.
         older = [count for capability, count in general.items() if capability < target.capability]
         # Linking adds a part, and none of PTX.
@@ -91,7 +91,7 @@ def _main_architectures(parts: Parts) -> list[str]:
     return [name for name, target in targets.items() if not is_stray(target)]
 
 
-def _is_optional(file: str, own: list[Target], others: list[list[Target]]) -> bool:
+def _is_optional(file: str, own: list[Architecture], others: list[list[Architecture]]) -> bool:
     if re.search(r"(?<!\d)\d{2,3}[af](?![a-z\d])", PurePosixPath(file).name.partition(".")[0]):
         return True  # named for the features of one GPU, as in _C_cutlass_90a
     oldest = min(target.capability for target in own)

@@ -61,6 +61,14 @@ class ImageConfig(Record):
         return dict(self.runtime.get("Labels", {}))
 
     @property
+    def inputs(self) -> str | None:
+        """The hash of what it was built from. None if torchkiln did not build it."""
+        return self.env.get("TORCHKILN_INPUTS")
+
+    def is_built_on(self, base: "ImageConfig") -> bool:
+        return self.layers[: len(base.layers)] == base.layers
+
+    @property
     def user(self) -> str:
         return str(self.runtime.get("User", ""))
 

@@ -10,7 +10,7 @@ MEDIA_TYPE = "application/vnd.torchkiln.placement.v1+json"
 COMMIT_DIGITS = 12
 
 
-class Source(Record):
+class SourceState(Record):
     began: AwareDatetime | None = None
     """When the run read the source."""
     commit: str | None = None
@@ -29,7 +29,7 @@ class Placement(Document):
     release: str
     position: int
     """Higher is newer. It counts microseconds since 1970 for as long as clocks are right."""
-    source: Source
+    source: SourceState
     shared_alias: str | None = None
 
 

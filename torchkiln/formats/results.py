@@ -73,6 +73,13 @@ class Check(Record):
     def label(self) -> str:
         return f"{self.name} on {self.device}" if self.device else self.name
 
+    @property
+    def ran_on(self) -> str:
+        if not self.ranks:
+            return self.device or ""
+        nodes = f"{self.nodes} nodes" if self.nodes > 1 else None
+        return ", ".join(filter(None, [f"{self.ranks} x {self.device}", self.backend, nodes]))
+
 
 class PackageDetails(Record):
     """What advisories need to know, as `inside/package_details.py` reports it."""

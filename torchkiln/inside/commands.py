@@ -43,7 +43,7 @@ def main(arguments: list[str]) -> object:
     of_apt = from_apt()
     commands: dict[str, dict[str, object]] = {}
     for file in entries():
-        # A shell passes over a file that it cannot run, if a later folder has one that it can.
+        # A shell skips a file that it cannot run, if a later folder has one that it can.
         if not commands.get(file.name, {}).get("runnable") and is_command(file):
             in_the_system = re.fullmatch(r"/(usr/)?s?bin", str(file.parent))
             is_alternative = file.is_symlink() and "/alternatives/" in str(file.readlink())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import hashlib
+import filecmp
 import os
 import re
 import subprocess
@@ -78,17 +78,6 @@ def _found_by_rpath(elf: Elf) -> Iterator[Path]:
             yield Path(os.path.realpath(file))
 
 
-def same_content(one: Path, other: Path) -> bool:
-    def checksum(path: Path) -> bytes:
-        digest = hashlib.sha256()
-        with path.open("rb") as file:
-            while block := file.read(1 << 20):
-                digest.update(block)
-        return digest.digest()
-
-    return one.stat().st_size == other.stat().st_size and checksum(one) == checksum(other)
-
-
 def twins(found: dict[str, list[Path]], bundled: dict[str, list[Path]]) -> dict[str, list[Path]]:
     """Different libraries of one name: those on the loader's path first."""
     result = {}
@@ -97,7 +86,7 @@ def twins(found: dict[str, list[Path]], bundled: dict[str, list[Path]]) -> dict[
         if files[1:] and not (HARMLESS_TWINS.match(name) or FROM_THE_HOST.match(name)):
             first, *others = files
             elf = read_elf(first)
-            others = [other for other in others if not same_content(first, other)]
+            others = [other for other in others if not filecmp.cmp(first, other, shallow=False)]
             if others and elf and elf.soname in (name, None):  # not a link for the linker
                 result[name] = [first, *others]
     return result

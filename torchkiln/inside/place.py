@@ -19,7 +19,7 @@ OTHER_IMAGE = Path("/dev/kiln-image")
 
 
 @dataclass
-class Placement:
+class FilePlacer:
     mode: str | None
     owner: tuple[int, int] | None
     in_image: bool
@@ -62,20 +62,20 @@ def ids_of(owner: str) -> tuple[int, int]:
         sys.exit(f"The image has no {owner}. Add it in an earlier step, or give UID:GID.")
 
 
-def place_matches(placement: Placement, pattern: str, target: Path) -> None:
+def place_matches(placer: FilePlacer, pattern: str, target: Path) -> None:
     if not (matches := sorted(OTHER_IMAGE.glob(pattern))):
         sys.exit(f"Nothing in the other image matches {pattern}. Correct `from`.")
     for match in matches:
         relative = match.relative_to(OTHER_IMAGE)
         for folder in reversed(relative.parents):
-            placement.make_folder(target / folder)
-        placement.place(match, target / relative)
+            placer.make_folder(target / folder)
+        placer.place(match, target / relative)
 
 
 def main(folder: Path) -> None:
     plan = json.loads((folder / "plan.json").read_text())
     owner, in_image = plan.get("owner"), plan.get("in_image", False)
-    placement, target = Placement(plan["mode"], owner and ids_of(owner), in_image), Path(plan["to"])
+    placer, target = FilePlacer(plan["mode"], owner and ids_of(owner), in_image), Path(plan["to"])
     source = OTHER_IMAGE if in_image else folder / "files" / (plan["file"] or "")
     if source.is_file() and (plan["to"].endswith("/") or target.is_dir()):
         target /= plan["file"]
@@ -83,9 +83,9 @@ def main(folder: Path) -> None:
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         if in_image and plan["pattern"]:
-            place_matches(placement, plan["pattern"], target.resolve())
+            place_matches(placer, plan["pattern"], target.resolve())
         else:
-            placement.place(source, target.resolve())
+            placer.place(source, target.resolve())
     except (FileExistsError, IsADirectoryError, NotADirectoryError) as error:
         sys.exit(f"A file and a folder would both be {error.filename}. Give another `to`.")
 

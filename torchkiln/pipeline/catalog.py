@@ -13,7 +13,7 @@ from torchkiln.errors import BadInput
 from torchkiln.parsing.location import Location
 from torchkiln.parsing.validation import validate
 from torchkiln.pipeline.keys import public_key
-from torchkiln.pipeline.pick import sources
+from torchkiln.pipeline.repositories import sources
 from torchkiln.pipeline.run import Run
 from torchkiln.pipeline.services import Services
 from torchkiln.publish.verify import Verified

@@ -37,7 +37,7 @@ def find_image(services: Services, text: str, *, on_docker: bool) -> FoundImage:
     except ValueError as error:
         raise BadInput(f"{error}.", "Write REGISTRY/IMAGE@DIGEST or IMAGE:TAG.") from None
     local = services.site.engine.config(text) if on_docker else None
-    if local and not ("TORCHKILN_INPUTS" in local.env and services.site.engine.was_pulled(named)):
+    if local and not (local.inputs and services.site.engine.was_pulled(named)):
         return FoundImage(text, local)
     reference = reference_of(services, text)
     repository = services.repository(reference)
@@ -54,7 +54,7 @@ def image_checks_of(
     services: Services, repository: Repository, image: RemoteImage
 ) -> ImageChecks | None:
     """From `stage`, or from the certificate that it already has."""
-    if "TORCHKILN_INPUTS" not in image.config.env:
+    if not image.config.inputs:
         return None
     digest, certified = image.manifest.digest, None
     with suppress(Denied):  # a pull-only account may not be able to list tags

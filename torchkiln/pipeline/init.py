@@ -5,15 +5,14 @@ import re
 from importlib import metadata
 from pathlib import Path
 
-import jinja2
-
-from torchkiln import bundled, terminal
+from torchkiln import terminal
 from torchkiln.credentials import without_userinfo
 from torchkiln.errors import BadInput
 from torchkiln.files import write_atomically
 from torchkiln.parsing.values import IMAGE_NAME
 from torchkiln.spec.settings import FILE_NAMES
 from torchkiln.spec.workspace import SPEC_NAMES
+from torchkiln.templating import templates_in
 
 _IGNORES_BUILD = re.compile(rb"^/?build/?\s*$", re.MULTILINE)
 
@@ -48,11 +47,8 @@ def start_workspace(root: Path, image: str) -> dict[Path, bool]:
 
 
 def _render(template: str, image: str) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(bundled.TEMPLATES / "workspace"),
-        undefined=jinja2.StrictUndefined,
-        keep_trailing_newline=True,
-        trim_blocks=True,
+    environment = templates_in(
+        "workspace",
         variable_start_string="<<",  # a workflow has ${{ expressions }} of its own
         variable_end_string=">>",
     )

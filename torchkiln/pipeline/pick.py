@@ -1,29 +1,23 @@
-"""Works out which repositories and which machine `catalog` and `pick` are asked about."""
+"""Works out which machine `pick` is asked about, and goes through the releases for it."""
 
 import csv
 import platform
 import shutil
-from collections.abc import Iterator
-from contextlib import suppress
 
 from pydantic import BaseModel
 
 from torchkiln import processes
 from torchkiln.catalog.listing import entries
 from torchkiln.catalog.pick import Choice, Constraints, choose
-from torchkiln.errors import BadInput, Failed, Unavailable, tail
+from torchkiln.errors import BadInput, Unavailable, tail
 from torchkiln.formats.levels import Level
 from torchkiln.parsing.location import Location
 from torchkiln.parsing.validation import Model, suggest, validate
 from torchkiln.parsing.values import Platform
 from torchkiln.pipeline.keys import public_key
-from torchkiln.pipeline.references import locate, registry_prefix
+from torchkiln.pipeline.repositories import sources
 from torchkiln.pipeline.run import Run
 from torchkiln.pipeline.services import Services
-from torchkiln.publish.aliases import all_aliases
-from torchkiln.publish.tags import Listing
-from torchkiln.registry import Store
-from torchkiln.registry.catalog import repositories_under
 from torchkiln.spec.fleet import Pool
 
 _COLUMNS = ("gpu", "driver", "capability")
@@ -97,34 +91,3 @@ def _gpus_here() -> list[dict[str, str]]:
         if outcome.succeeded and gpus:
             return gpus
     raise Unavailable("nvidia-smi names no GPU.", fix, detail=tail(outcome.output, 5))
-
-
-def sources(run: Run) -> Iterator[tuple[Store, Listing, str | None]]:
-    """Each repository with its tags, and the variant that was asked for in it."""
-    for name in dict.fromkeys(run.options.image or _all_names(run)):
-        repository, reference = locate(run.services, name)
-        if reference.digest:
-            fix = "Write IMAGE or IMAGE:VARIANT. `invoke verify` shows one release."
-            raise BadInput(f"{name} names a digest.", fix)
-        listing = Listing(repository.tags())
-        if run.options.image and not listing.releases:
-            raise Failed(f"{reference.name} has no releases.", "Check the name and the registry.")
-        if not reference.tag:
-            yield repository, listing, None
-            continue
-        aliases = all_aliases(repository, listing)
-        if reference.tag not in aliases:
-            cause = f"{reference.name} has no variant {reference.tag!r}."
-            raise BadInput(cause, suggest(reference.tag, aliases))
-        yield from ((repository, listing, variant) for variant in aliases[reference.tag])
-
-
-def _all_names(run: Run) -> list[str]:
-    with suppress(BadInput):  # there is no workspace
-        return run.workspace.image_names
-    prefix, settings = registry_prefix(run.services), run.services.settings
-    try:
-        return repositories_under(prefix, settings.insecure_registries, settings.ca_bundle)
-    except Failed as error:
-        cause = f"{prefix} does not list its repositories. {error.cause}"
-        raise BadInput(cause, "Name them with --image.") from None

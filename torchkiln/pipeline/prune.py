@@ -6,11 +6,10 @@ from datetime import timedelta
 
 from torchkiln import flags, terminal
 from torchkiln.errors import BadInput, Failed
-from torchkiln.parsing.validation import suggest
 from torchkiln.pipeline.keys import public_key
 from torchkiln.pipeline.references import locate
+from torchkiln.pipeline.repositories import variants_behind
 from torchkiln.pipeline.run import Run
-from torchkiln.publish.aliases import all_aliases
 from torchkiln.publish.prune import remove
 from torchkiln.publish.retention import Policy, Removal, Retention
 from torchkiln.publish.tags import Listing
@@ -82,9 +81,6 @@ def _repositories(run: Run) -> list[tuple[Store, set[str]]]:
             raise Failed(f"{reference.name} has no tags.", "Check the name and the registry.")
         if not reference.tag:
             whole.add(reference.name)
-        elif reference.tag in (aliases := all_aliases(store, listing)):
-            variants.update(aliases[reference.tag])
         else:
-            cause = f"{reference.name} has no variant {reference.tag!r}."
-            raise BadInput(cause, suggest(reference.tag, aliases))
+            variants.update(variants_behind(store, listing, reference.tag))
     return [(store, set() if name in whole else only) for name, (store, only) in found.items()]

@@ -99,7 +99,7 @@ def _find(services: Services, goal: Goal, variant: Variant) -> Verified | None:
         and passes_scan(services.settings, each.results)
         for each in verified.certificates
     )
-    return verified if is_certified and _inputs_of(verified.image) == inputs else None
+    return verified if is_certified and verified.image.config.inputs == inputs else None
 
 
 def _trusted_key(services: Services, goal: Goal) -> PublicKey | None:
@@ -108,15 +108,11 @@ def _trusted_key(services: Services, goal: Goal) -> PublicKey | None:
     return signer.public if signer else public_key(services)
 
 
-def _inputs_of(image: RemoteImage) -> str | None:
-    return image.config.env.get("TORCHKILN_INPUTS")
-
-
 def _checks_behind(results: Sequence[Results]) -> set[str]:
     return {each.conditions for each in results if each.suite == "image" and each.conditions}
 
 
 def _inputs_tag(services: Services, image: RemoteImage, checks: str) -> str:
     """With the digest, since tags are written once, and --force makes a new image of old inputs."""
-    facts = [_inputs_of(image), checks, services.settings.sbom, image.manifest.digest]
+    facts = [image.config.inputs, checks, services.settings.sbom, image.manifest.digest]
     return tags.inputs_tag(facts)

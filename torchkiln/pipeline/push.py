@@ -15,7 +15,7 @@ from torchkiln.files import write_atomically
 from torchkiln.formats.certificate import Certificate
 from torchkiln.formats.image import ImageConfig
 from torchkiln.formats.levels import Level
-from torchkiln.formats.order import Source
+from torchkiln.formats.order import SourceState
 from torchkiln.formats.receipt import Receipt
 from torchkiln.formats.results import Hardware, Results
 from torchkiln.pipeline.baselines import last_release
@@ -52,7 +52,7 @@ class Submission:
     repository: Callable[[], Repository]
     """Called only once the gate needs it, since it may start the local registry."""
     upload: Callable[[Repository, Callable[[str], None]], RemoteImage]
-    source: Source | None = None
+    source: SourceState | None = None
 
     def __str__(self) -> str:
         return f"{self.image}:{self.variant}"
@@ -108,7 +108,7 @@ def release_image(
     image: RemoteImage,
     certificate: Certificate,
     report: Callable[[str], None] = lambda step: None,
-    source: Source | None = None,
+    source: SourceState | None = None,
     anyway: str | None = None,
 ) -> Release:
     """Certify and tag an uploaded image that passed the gate. It needs no engine."""

@@ -58,7 +58,7 @@ def reproduce(run: Run, text: str) -> Reproduction:
     locks = ensure_locks(Locker(services, fetch_base, is_frozen=True), variant)
     plan = plan_of(variant, locks, services.settings.fleet)
     inputs, config = inputs_hash(plan), release.image.config
-    if not (same_inputs := config.env.get("TORCHKILN_INPUTS") == inputs):
+    if not (same_inputs := config.inputs == inputs):
         terminal.warn(_other_inputs(release))
     fetch_base(services, variant, locks[0].base)
     base = provide_base(site, variant, locks[0].base)
@@ -71,8 +71,8 @@ def reproduce(run: Run, text: str) -> Reproduction:
         compared = _compare(site.engine, release, Base(tag, rebuilt), base, plan)
     finally:
         site.engine.untag(tag)
-    same_base = config.labels.get(BASE_DIGEST) == locks[0].base.digest and _is_built_on(
-        release, base
+    same_base = config.labels.get(BASE_DIGEST) == locks[0].base.digest and config.is_built_on(
+        base.config
     )
     return Reproduction(str(release.reference), same_inputs, same_base, compared)
 
@@ -86,17 +86,15 @@ def _other_inputs(release: Verified) -> str:
     )
 
 
-def _is_built_on(release: Verified, base: Base) -> bool:
-    return release.image.config.layers[: len(base.config.layers)] == base.config.layers
-
-
 def _compare(
     engine: Engine, release: Verified, rebuilt: Base, base: Base, plan: Plan
 ) -> list[ComparedLayer]:
     config, start = release.image.config, len(base.config.layers)
     ours = rebuilt.config.layers[start:]
     # A base that is built on each machine has other layers there.
-    their_start = start if _is_built_on(release, base) else max(0, len(config.layers) - len(ours))
+    their_start = (
+        start if config.is_built_on(base.config) else max(0, len(config.layers) - len(ours))
+    )
     theirs = config.layers[their_start:]
     pairs = pair_layers(theirs, ours)
     unlike = [(a, b) for a, b in pairs if a is None or b is None or theirs[a] != ours[b]]

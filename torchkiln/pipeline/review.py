@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from torchkiln import processes
 from torchkiln.catalog.diff import Pairs, Snapshot, changed_packages, paired
-from torchkiln.errors import BadInput, Failed, tail
+from torchkiln.errors import BadInput, Failed
 from torchkiln.formats.lock import Lock
+from torchkiln.git import ask_git
 from torchkiln.lock.lockfile import lock_name
 from torchkiln.pipeline.build import write_dockerfile
 from torchkiln.pipeline.layer_cache import fetch_base
@@ -16,8 +16,6 @@ from torchkiln.pipeline.stored_locks import current_locks, plan_of
 from torchkiln.spec.builtin_bases import CPU
 from torchkiln.spec.settings import FILE_NAMES
 from torchkiln.spec.variant import Variant
-
-_SECONDS = 120
 
 
 @dataclass(frozen=True)
@@ -32,19 +30,16 @@ class Review:
 def review_changes(run: Run, since: str, small: bool) -> list[Review]:
     """A lock that had to be renewed is a failure too, since `build --locked` would refuse it."""
     services, root = run.services, run.services.root
-    found = _git(root, "merge-base", "--end-of-options", since, "HEAD")
-    if not found.succeeded:
+    if not (start := ask_git(root, "merge-base", "--end-of-options", since, "HEAD").strip()):
         fix = "Name a commit with --since. In CI, check out with `fetch-depth: 0`."
-        raise BadInput(
-            f"git finds no history in common with {since}.", fix, detail=tail(found.output, 3)
-        )
-    start, reviews = found.output.strip(), []
+        raise BadInput(f"git finds no history in common with {since}.", fix)
+    reviews = []
     listings = (
         ("diff", "--name-only", "--relative", start),
         ("ls-files", "-o", "--exclude-standard"),
     )
     changed = {
-        root / name for words in listings for name in _git(root, *words, "-z").output.split("\0")
+        root / name for words in listings for name in ask_git(root, *words, "-z").split("\0")
     }
 
     def review(variant: Variant) -> None:
@@ -92,13 +87,5 @@ def _compare(variant: Variant, old: Lock | None, new: Lock) -> Review:
 
 
 def _lock_at(commit: str, variant: Variant) -> Lock | None:
-    shown = _git(variant.where.root, "show", f"{commit}:./{lock_name(variant)}")
-    return (
-        Lock.parse(shown.output, f"{lock_name(variant)} at {commit[:12]}")
-        if shown.succeeded
-        else None
-    )
-
-
-def _git(root: Path, *words: str) -> processes.Outcome:
-    return processes.run(["git", *words], seconds=_SECONDS, cwd=root)
+    shown = ask_git(variant.where.root, "show", f"{commit}:./{lock_name(variant)}")
+    return Lock.parse(shown, f"{lock_name(variant)} at {commit[:12]}") if shown else None

@@ -55,7 +55,7 @@ class Services:
             return variant.platform
         if isinstance(self.engine_if_any, Engine):
             return self.engine_if_any.platform
-        return "linux/arm64" if platform.machine() in ("aarch64", "arm64") else "linux/amd64"
+        return host_platform()
 
     def launcher(self, name: str) -> Launcher:
         kind, settings = kind_named(name), self.settings
@@ -67,3 +67,7 @@ class Services:
             find_engine=lambda: self.engine_if_any,
         )
         return kind.from_settings(getattr(settings, name), host)
+
+
+def host_platform() -> str:
+    return "linux/arm64" if platform.machine().lower() in ("aarch64", "arm64") else "linux/amd64"

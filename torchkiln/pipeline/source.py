@@ -1,16 +1,15 @@
 """Which state of the source a push stands for: its commit, and when its run began."""
 
-import shutil
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 
-from torchkiln import processes
 from torchkiln.build.inputs import inputs_hash
 from torchkiln.errors import KilnError
 from torchkiln.files import write_atomically
 from torchkiln.formats.image import ImageConfig
-from torchkiln.formats.order import COMMIT_DIGITS, BuildStart, Source
+from torchkiln.formats.order import COMMIT_DIGITS, BuildStart, SourceState
+from torchkiln.git import ask_git
 from torchkiln.pipeline.services import Services
 from torchkiln.pipeline.stored_locks import locked_plan
 from torchkiln.spec.variant import Variant
@@ -22,17 +21,17 @@ def note_build_start(variant: Variant, inputs: str, began: datetime) -> None:
     write_atomically(variant.output.build_start, BuildStart(inputs=inputs, began=began).dump())
 
 
-def source_of(variant: Variant, config: ImageConfig) -> Source:
+def source_of(variant: Variant, config: ImageConfig) -> SourceState:
     """For an image that the workspace, as it is now, would build."""
     root, file, began = variant.where.root, variant.output.build_start, None
     if file.exists():
         start = BuildStart.parse(file.read_bytes(), file)
-        began = start.began if start.inputs == config.env.get("TORCHKILN_INPUTS") else None
+        began = start.began if start.inputs == config.inputs else None
     if not (history := _commits(root, _MAX_COMMITS, "HEAD")):
-        return Source(began=began)
+        return SourceState(began=began)
     folders = [f":(literal){each.folder.relative_to(root)}" for each in variant.lineage]
     changed = _commits(root, "--max-count=1", "HEAD", "--", *folders)
-    return Source(
+    return SourceState(
         began=began,
         commit=history[0],
         earlier=history[1:] or _parents(root),
@@ -41,29 +40,24 @@ def source_of(variant: Variant, config: ImageConfig) -> Source:
     )
 
 
-def source_of_results(services: Services, variant: Variant | None, config: ImageConfig) -> Source:
+def source_of_results(
+    services: Services, variant: Variant | None, config: ImageConfig
+) -> SourceState:
     """The checkout counts only if it is what the image was built from. Results may be far older."""
     with suppress(KilnError):
         plan = variant and locked_plan(services, variant)
-        if variant and plan and inputs_hash(plan) == config.env.get("TORCHKILN_INPUTS"):
+        if variant and plan and inputs_hash(plan) == config.inputs:
             return source_of(variant, config)
-    return Source()
+    return SourceState()
 
 
 def _commits(root: Path, *arguments: str) -> list[str]:
-    lines = _git(root, "rev-list", *arguments)
+    lines = ask_git(root, "rev-list", *arguments).splitlines()
     return [line[:COMMIT_DIGITS] for line in lines if line.isalnum()]  # warnings are mixed in
 
 
 def _parents(root: Path) -> list[str]:
     """A shallow clone hides them from `rev-list`, but the commit itself names them."""
-    header = "\n".join(_git(root, "cat-file", "commit", "HEAD")).partition("\n\n")[0]
+    header = ask_git(root, "cat-file", "commit", "HEAD").partition("\n\n")[0]
     pairs = (line.partition(" ") for line in header.splitlines())
     return [value[:COMMIT_DIGITS] for key, _, value in pairs if key == "parent"]
-
-
-def _git(root: Path, *arguments: str) -> list[str]:
-    if not shutil.which("git"):
-        return []
-    outcome = processes.run(["git", *arguments], seconds=60, cwd=root)
-    return outcome.output.splitlines() if outcome.succeeded else []

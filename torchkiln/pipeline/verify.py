@@ -1,13 +1,11 @@
 """Verifies an image that a user names."""
 
-from platform import machine
-
 from torchkiln.errors import BadInput
 from torchkiln.formats.levels import LEVELS
 from torchkiln.pipeline.keys import public_key
 from torchkiln.pipeline.pick import platform_named
 from torchkiln.pipeline.references import locate
-from torchkiln.pipeline.services import Services
+from torchkiln.pipeline.services import Services, host_platform
 from torchkiln.publish.verify import Verified, verify
 
 
@@ -23,5 +21,4 @@ def verify_reference(
         raise BadInput(f"There is no level {level!r}.", f"Choose from: {', '.join(LEVELS)}.")
     trusted = public_key(services, key)
     wanted = platform_named(services, platform) if platform else None
-    here = "linux/arm64" if machine().lower() in ("aarch64", "arm64") else "linux/amd64"
-    return verify(*locate(services, text), level, trusted, wanted, here)
+    return verify(*locate(services, text), level, trusted, wanted, host_platform())

@@ -91,7 +91,10 @@ def settle(
 def advance(
     store: Store, variant: str, key: PublicKey | None, fresh: Collection[str] = ()
 ) -> tuple[str | None, str | None]:
-    """Settle one alias. Returns the digests that it named before and names now."""
+    """Settle one alias. Returns the digests that it named before and names now.
+
+    Like `named_by`, it is here for users' own tasks.
+    """
     settled = settle(store, variant, key, fresh)
     return settled.before, settled.now
 

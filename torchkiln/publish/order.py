@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Protocol, TypeVar
 
-from torchkiln.formats.order import Source
+from torchkiln.formats.order import SourceState
 from torchkiln.formats.withdrawal import Withdrawal
 
 STEP = 1000
@@ -53,7 +53,7 @@ def hold_in_force(unlifted: Sequence[Withdrawal], is_named: bool) -> Withdrawal 
 class Placed:
     release: str
     position: int
-    source: Source
+    source: SourceState
     inputs: str | None = None
     shared_alias: str | None = None
 
@@ -94,18 +94,18 @@ def position_for(
     return position
 
 
-def precedes(one: Source, other: Source, now: datetime) -> bool:
+def precedes(one: SourceState, other: SourceState, now: datetime) -> bool:
     """Whether `one` is an earlier state of the source. Git decides, or else when each began."""
     if is_ancestor(one, other) or is_ancestor(other, one):
         return is_ancestor(one, other)
     return began(one, now) < began(other, now)
 
 
-def is_ancestor(one: Source, other: Source) -> bool:
+def is_ancestor(one: SourceState, other: SourceState) -> bool:
     return one.commit in other.earlier or other.commit in one.later
 
 
-def began(source: Source, now: datetime) -> datetime:
+def began(source: SourceState, now: datetime) -> datetime:
     """A time that has not come yet is from a wrong clock, and outranks nothing."""
     return source.began if source.began and source.began <= now else _EPOCH
 

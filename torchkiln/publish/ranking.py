@@ -8,7 +8,7 @@ from itertools import groupby, islice, pairwise
 
 from torchkiln.errors import BadInput, Failed
 from torchkiln.formats.image import ImageConfig
-from torchkiln.formats.order import COMMIT_DIGITS, MEDIA_TYPE, Placement, Source
+from torchkiln.formats.order import COMMIT_DIGITS, MEDIA_TYPE, Placement, SourceState
 from torchkiln.publish import order, tags
 from torchkiln.publish.order import Placed
 from torchkiln.publish.tags import Listing, ReleaseTag
@@ -53,10 +53,10 @@ def placed_all(store: Store, listing: Listing, variant: str) -> Iterator[Placed]
             yield _placed(store, listing, tag, image)
 
 
-def source_in(config: ImageConfig) -> Source:
+def source_in(config: ImageConfig) -> SourceState:
     """What an image's own labels say of the run that built it."""
     commit = config.labels.get("org.opencontainers.image.revision", "")[:COMMIT_DIGITS]
-    return Source(began=tags.created(config)[0], commit=commit or None)
+    return SourceState(began=tags.created(config)[0], commit=commit or None)
 
 
 def place(
@@ -64,12 +64,12 @@ def place(
     listing: Listing,
     variant: str,
     image: RemoteImage,
-    source: Source,
+    source: SourceState,
     shared_alias: str | None,
 ) -> tuple[int, list[str]]:
     """Record where a push ranks. Returns the release's position, and the record's tag if any."""
     tag, now = tags.release_tag(variant, image.config, image.manifest.digest), datetime.now(UTC)
-    new, own = Placed(tag, 0, source, _inputs(image), shared_alias), None
+    new, own = Placed(tag, 0, source, image.config.inputs, shared_alias), None
     if tag in listing.tags:
         own = _placed(store, listing, tag, image)
     position = order.position_for(new, own, placed_all(store, listing, variant), now)
@@ -148,12 +148,8 @@ def _position(listing: Listing, tag: str, image: RemoteImage) -> int:
 def _placed(store: Store, listing: Listing, tag: str, image: RemoteImage) -> Placed:
     position = _position(listing, tag, image)
     if record := _read(store, listing, tag):
-        return Placed(tag, position, record.source, _inputs(image), record.shared_alias)
-    return Placed(tag, position, source_in(image.config), _inputs(image))
-
-
-def _inputs(image: RemoteImage) -> str | None:
-    return image.config.env.get("TORCHKILN_INPUTS")
+        return Placed(tag, position, record.source, image.config.inputs, record.shared_alias)
+    return Placed(tag, position, source_in(image.config), image.config.inputs)
 
 
 def _read(store: Store, listing: Listing, release: str) -> Placement | None:

@@ -22,7 +22,7 @@ def contents_of(config: ImageConfig, certificate: Certificate | None) -> list[st
     """
     labels = {name: text for name, text in config.labels.items() if name not in _PROVENANCE}
     contents = [hash_data([config.platform, config.layers, config.runtime | {"Labels": labels}])]
-    if certificate and (inputs := config.env.get("TORCHKILN_INPUTS")):
+    if certificate and (inputs := config.inputs):
         packages = certificate.packages
         installed = packages and [packages.python, packages.apt, packages.apt_added]
         contents.insert(0, hash_data([config.platform, inputs, installed]))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from torchkiln.errors import Refused
 from torchkiln.formats.certificate import Certificate
 from torchkiln.formats.levels import Level
-from torchkiln.formats.order import Source
+from torchkiln.formats.order import SourceState
 from torchkiln.publish import tags
 from torchkiln.publish.aliases import all_aliases, listing_for, settle
 from torchkiln.publish.attestations import attest
@@ -50,7 +50,7 @@ def write_release(
     key: SigningKey | None = None,
     sbom: bool = False,
     report: Callable[[str], None] = lambda step: None,
-    source: Source | None = None,
+    source: SourceState | None = None,
     anyway: str | None = None,
 ) -> Release:
     """`source` is what is known of this run. `anyway` is a reason to release withdrawn content."""
@@ -104,7 +104,7 @@ def confirm_release(
     store: Store,
     release: Release,
     verified: Verified,
-    source: Source,
+    source: SourceState,
     shared_alias: str | None,
     key: PublicKey | None,
 ) -> Release:
@@ -149,17 +149,17 @@ def _hold_if_rolled_past(
 
 
 def _completed(
-    source: Source | None,
+    source: SourceState | None,
     image: RemoteImage,
     certificate: Certificate,
     earlier: list[Evidence] | None,
-) -> Source:
+) -> SourceState:
     """`earlier` are its certificates, if the image has been released before."""
     if earlier is None:
         given = source.model_dump(exclude_none=True) if source else {}
-        return Source(**source_in(image.config).model_dump() | given)
+        return SourceState(**source_in(image.config).model_dump() | given)
     if not source or source.began:
-        return source or Source()
+        return source or SourceState()
     # A further certificate reuses the image checks. New ones mean that the source was read anew.
     checked = _checked_at(certificate)
     is_new = all(checked > _checked_at(each.certificate) for each in earlier)

@@ -12,9 +12,10 @@ from markupsafe import Markup
 from torchkiln import __version__, bundled
 from torchkiln.credentials import redact
 from torchkiln.formats.levels import LEVELS, reaches
-from torchkiln.formats.results import Check, Results
+from torchkiln.formats.results import Results
 from torchkiln.report import charts, plotting
 from torchkiln.report.data import ReportData
+from torchkiln.templating import templates_in
 from torchkiln.terminal import megabytes
 
 _FOLDER = bundled.TEMPLATES / "report"
@@ -42,14 +43,11 @@ def review_as_markdown(reviews: Sequence[object], failures: Mapping[str, Excepti
 
 @cache
 def _environment(*, html: bool) -> jinja2.Environment:
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(_FOLDER),
-        undefined=jinja2.StrictUndefined,
+    environment = templates_in(
+        "report",
         autoescape=html,
         finalize=_for_page if html else _for_summary,
-        trim_blocks=True,
         lstrip_blocks=True,
-        keep_trailing_newline=True,
     )
     environment.globals |= {
         "charts": charts,
@@ -62,7 +60,6 @@ def _environment(*, html: bool) -> jinja2.Environment:
         "megabytes": megabytes,
         "number": _number,
         "place": _place,
-        "ran_on": _ran_on,
     }
     return environment
 
@@ -91,10 +88,3 @@ def _place(results: Results) -> str:
     if results.suite == "image":
         return "the image"
     return str(results.hardware or "unrecorded hardware")
-
-
-def _ran_on(check: Check) -> str:
-    if not check.ranks:
-        return check.device or ""
-    nodes = f"{check.nodes} nodes" if check.nodes > 1 else None
-    return ", ".join(filter(None, [f"{check.ranks} x {check.device}", check.backend, nodes]))

@@ -7,6 +7,7 @@ from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from torchkiln.parsing.location import Location
 from torchkiln.parsing.text_file import encoding_of, read_text
+from torchkiln.parsing.values import split_words
 from torchkiln.parsing.yaml_file import compose
 
 
@@ -84,7 +85,7 @@ def _span(node: Node) -> tuple[int, int]:
 
 
 def _words(node: Node) -> list[str]:
-    return str(node.value).replace(",", " ").split()
+    return list(split_words(str(node.value)))
 
 
 def _retagged(text: str, old: str, new: str) -> str:

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from torchkiln import processes
 from torchkiln.errors import BadInput
+from torchkiln.git import ask_git
 from torchkiln.hashing import hash_data, hash_file
 from torchkiln.paths import LOCK_SUFFIX
 
@@ -89,17 +89,6 @@ def project_tree(top: Path, workspace: Path) -> Tree:
 
     Other ignored files stay, since a build may need one, such as a generated version file.
     """
-    if not shutil.which("git"):
-        return Tree(top, workspace)
-    command = [
-        "git",
-        "ls-files",
-        "-z",
-        "--others",
-        "--ignored",
-        "--exclude-standard",
-        "--directory",
-    ]
-    listed = processes.run(command, seconds=60, cwd=top)
-    ignored = (top / name for name in listed.output.split("\0") if listed.succeeded)
+    options = ("-z", "--others", "--ignored", "--exclude-standard", "--directory")
+    ignored = (top / name for name in ask_git(top, "ls-files", *options).split("\0") if name)
     return Tree(top, workspace, frozenset(p for p in ignored if _LEFTOVERS.fullmatch(p.name)))

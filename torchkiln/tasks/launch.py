@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,14 +12,12 @@ from torchkiln import flags, terminal
 from torchkiln.errors import BadInput
 from torchkiln.tasks.chain import kiln_task
 from torchkiln.tasks.flag_help import LEVEL, REF
+from torchkiln.tasks.launch_flags import command_in, grace_of, require_form, seconds_of, variable_of
 
 if TYPE_CHECKING:
     from torchkiln.pipeline.run import Run
 
-_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
-_MAX_DAYS = 365
 _MAX_RESTARTS = 1000
-_USUAL_GRACE_SECONDS = 120
 
 
 @kiln_task(
@@ -69,19 +66,21 @@ def launch(
     from torchkiln.pipeline.launch import LaunchOptions, check_reference, job_for, run_to_its_end
     from torchkiln.pipeline.verify import verify_reference
 
-    _require("--workdir", workdir, r"(/.*)?", "an absolute path")
-    _require("--user", user, r"(\d{1,10}(:\d{1,10})?)?", "UID or UID:GID, in numbers")
-    _require("--name", name, r"[a-z][a-z0-9-]{0,39}", "up to 40 of a-z, 0-9 and -, a letter first")
+    require_form("--workdir", workdir, r"(/.*)?", "an absolute path")
+    require_form("--user", user, r"(\d{1,10}(:\d{1,10})?)?", "UID or UID:GID, in numbers")
+    require_form(
+        "--name", name, r"[a-z][a-z0-9-]{0,39}", "up to 40 of a-z, 0-9 and -, a letter first"
+    )
     if log and detach:
         raise BadInput("Nobody would write --log after --detach.", "Leave one of them out.")
     options = LaunchOptions(
-        command=_command(sys.argv),
-        seconds=(seconds := _seconds("--time", time)),
-        grace=_grace(grace, seconds),
+        command=command_in(sys.argv),
+        seconds=(seconds := seconds_of("--time", time)),
+        grace=grace_of(grace, seconds),
         restarts=flags.whole_number("--restarts", restarts, 0, _MAX_RESTARTS),
         nodes=flags.node_count(nodes),
         gpus_per_node=flags.gpu_count(gpus_per_node),
-        env=dict(map(_variable, env)),
+        env=dict(map(variable_of, env)),
         mounts=[parse_mount(text, Path.cwd()) for text in mount],
         workdir=workdir or None,
         user=user or None,
@@ -120,44 +119,3 @@ def _relay(line: str) -> None:
         print(line, flush=True)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-
-
-def _command(argv: Sequence[str]) -> Sequence[str]:
-    """invoke's own `remainder` joins the words, and loses their quoting."""
-    command = argv[argv.index("--") + 1 :] if "--" in argv else []
-    if not (command and command[0]):
-        raise BadInput("There is no command to run.", "Put it after `--`: -- torchrun train.py")
-    if command[0].startswith("-"):
-        raise BadInput(f"{command[0]} is not a command.", "Put the options before `--`.")
-    return command
-
-
-def _grace(text: str, limit: int) -> int:
-    if not text:
-        return min(_USUAL_GRACE_SECONDS, limit // 10)
-    if (seconds := _seconds("--grace", text)) >= limit:
-        raise BadInput("--grace is a part of --time, so it must be shorter.", "Raise --time.")
-    return seconds
-
-
-def _seconds(flag: str, text: str) -> int:
-    if clock := re.fullmatch(r"(\d+):(\d\d):(\d\d)", text):
-        text = "{}h{}m{}s".format(*clock.groups())
-    _require(flag, text, r"(\d{1,9}[dhms])+", "it with a unit, as in 90m, 12h or 1d12h")
-    seconds = sum(int(n) * _UNITS[unit] for n, unit in re.findall(r"(\d+)(\D)", text))
-    if not 0 < seconds <= _MAX_DAYS * _UNITS["d"]:
-        raise BadInput(f"{flag} cannot be {text!r}.", f"Write from 1s to {_MAX_DAYS}d.")
-    return seconds
-
-
-def _variable(text: str) -> tuple[str, str]:
-    name, has_value, value = text.partition("=")
-    _require("--env", name, r"[A-Za-z_]\w*", "NAME=VALUE, with letters, digits and _ in the name")
-    if not has_value and name not in os.environ:
-        raise BadInput(f"--env {name} has no value.", f"Write {name}=VALUE, or export {name}.")
-    return name, value if has_value else os.environ[name]
-
-
-def _require(flag: str, value: str, pattern: str, form: str) -> None:
-    if not re.fullmatch(pattern, value, re.ASCII):
-        raise BadInput(f"{flag} cannot be {value[:200]!r}.", f"Write {form}.")

@@ -51,7 +51,7 @@ def _show_table(title: str, all_results: Iterable[Results]) -> None:
     rows = [
         [
             check.name,
-            _ran_on(check),
+            check.ran_on or "image",
             check.status.replace("-", " "),
             f"{check.seconds:.1f}",
             check.message.partition("\n")[0],
@@ -60,10 +60,3 @@ def _show_table(title: str, all_results: Iterable[Results]) -> None:
         for check in sorted(results.checks, key=lambda check: check.status == "not-run")
     ]
     terminal.show_table(title, ["Check", "On", "Result", "Seconds", "Detail"], rows)
-
-
-def _ran_on(check: Check) -> str:
-    if not check.ranks:
-        return check.device or "image"
-    nodes = f"{check.nodes} nodes" if check.nodes > 1 else None
-    return ", ".join(filter(None, [f"{check.ranks} x {check.device}", check.backend, nodes]))

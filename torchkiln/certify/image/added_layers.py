@@ -38,8 +38,7 @@ class AddedLayers:
     @property
     def ids(self) -> dict[int, str]:
         """By number. All of them, if the image does not start with its base's."""
-        shared = self.base.layers if self.base else []
-        start = len(shared) if self.config.layers[: len(shared)] == shared else 0
+        start = len(self.base.layers) if self.base and self.config.is_built_on(self.base) else 0
         return dict(list(enumerate(self.config.layers))[start:])
 
     def read(self, sought: Mapping[str, str]) -> dict[int, Layer]:

@@ -16,7 +16,7 @@ KERNEL = "linux"
 """An image has only its headers, and runs on the host's."""
 
 
-class Package(NamedTuple):
+class PackageVersion(NamedTuple):
     ecosystem: str
     """PyPI, or a release such as Debian:12 or Ubuntu:24.04."""
     name: str
@@ -24,7 +24,7 @@ class Package(NamedTuple):
 
 
 class Component(NamedTuple):
-    package: Package
+    package: PackageVersion
     inside: str = ""
     """The folder of a vendored copy."""
 
@@ -73,12 +73,14 @@ def _components(python: Mapping[str, str], details: PackageDetails) -> Iterator[
     for folder, versions in {"": python, **details.vendored}.items():
         for name, version in versions.items():
             if (folder or name) not in details.from_apt:
-                yield Component(Package(PYPI, canonicalize_name(name), version), folder)
+                yield Component(PackageVersion(PYPI, canonicalize_name(name), version), folder)
     system, _, release = details.os.partition(" ")
     ecosystem = f"{system.capitalize()}:{release or 'unstable'}"
     for name, versions_of_source in details.apt_sources.items():
         if system and name != KERNEL:
-            yield from (Component(Package(ecosystem, name, each)) for each in versions_of_source)
+            yield from (
+                Component(PackageVersion(ecosystem, name, each)) for each in versions_of_source
+            )
 
 
 def _apt(packages: Packages) -> dict[str, str]:

@@ -8,7 +8,7 @@ from typing import Literal
 
 from torchkiln.certify.faults import Fault
 from torchkiln.certify.vulnerabilities import components
-from torchkiln.certify.vulnerabilities.components import Component, Package
+from torchkiln.certify.vulnerabilities.components import Component, PackageVersion
 from torchkiln.certify.vulnerabilities.database import Database
 from torchkiln.certify.vulnerabilities.scan import Scan, Vulnerability
 from torchkiln.certify.waivers import excuse
@@ -75,7 +75,7 @@ class ScanTarget:
         return cls(*lists, waivers, components.blind_spots(packages))
 
     @property
-    def packages(self) -> set[Package]:
+    def packages(self) -> set[PackageVersion]:
         return {each.package for each in (*self.image, *self.base)}
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cmp_to_key
 
 from torchkiln.certify.vulnerabilities.advisory import Advisory, cves_among
-from torchkiln.certify.vulnerabilities.components import PYPI, Package
+from torchkiln.certify.vulnerabilities.components import PYPI, PackageVersion
 from torchkiln.certify.vulnerabilities.database import Database
 from torchkiln.certify.vulnerabilities.scanner import Advisories, Match, match, require_scanner
 from torchkiln.spec.vulnerabilities import SEVERITIES, Severity, plain_severity
@@ -31,13 +31,15 @@ class Vulnerability:
 
 @dataclass(frozen=True)
 class Scan:
-    found: dict[Package, list[Vulnerability]]
-    newer: dict[Package, dict[str, set[str]]]
+    found: dict[PackageVersion, list[Vulnerability]]
+    newer: dict[PackageVersion, dict[str, set[str]]]
     """For an affected package, the later versions that fix anything, each with what affects it."""
     updated: dict[str, str]
     """The date of the database, for each ecosystem that it covers."""
 
-    def upgrade(self, package: Package, vulnerabilities: Iterable[Vulnerability]) -> str | None:
+    def upgrade(
+        self, package: PackageVersion, vulnerabilities: Iterable[Vulnerability]
+    ) -> str | None:
         """The lowest version that fixes the most of these, and brings the fewest others."""
         fixable = {name for each in vulnerabilities if each.fixed_in for name in each.ids}
         present = {name for each in self.found[package] for name in each.ids}
@@ -47,7 +49,7 @@ class Scan:
         )
 
 
-def scan(database: Database, packages: Iterable[Package]) -> Scan:
+def scan(database: Database, packages: Iterable[PackageVersion]) -> Scan:
     require_scanner()
     database.require()
     spellings = {package: _spellings(package) for package in set(packages)}
@@ -63,15 +65,15 @@ def scan(database: Database, packages: Iterable[Package]) -> Scan:
     return Scan(found_in, newer, excerpt.updated)
 
 
-def _spellings(package: Package) -> list[Package]:
+def _spellings(package: PackageVersion) -> list[PackageVersion]:
     is_pythons = package.ecosystem == PYPI
     versions = python_readings(package.version) if is_pythons else [package.version]
     return [package._replace(version=each) for each in versions]
 
 
 def _newer_versions(
-    packages: Iterable[Package], advisories: Advisories
-) -> dict[Package, dict[str, set[str]]]:
+    packages: Iterable[PackageVersion], advisories: Advisories
+) -> dict[PackageVersion, dict[str, set[str]]]:
     """The scanner is asked about each, so that a suggested version is known to be fixed."""
     later = {}
     for package in packages:

@@ -15,7 +15,7 @@ from zipfile import ZipFile
 
 from torchkiln import processes
 from torchkiln.certify.vulnerabilities.advisory import Advisory, Affected, family_of
-from torchkiln.certify.vulnerabilities.components import Package
+from torchkiln.certify.vulnerabilities.components import PackageVersion
 from torchkiln.errors import Unavailable, tail
 
 _SECONDS = 30 * 60
@@ -43,25 +43,27 @@ def require_scanner() -> None:
         raise Unavailable("`osv-scanner` is not installed.", fix)
 
 
-def match(packages: Collection[Package], advisories: Advisories) -> dict[Package, list[Match]]:
+def match(
+    packages: Collection[PackageVersion], advisories: Advisories
+) -> dict[PackageVersion, list[Match]]:
     """A run for each ecosystem: of packages with one name and version, a run sees only one."""
     asked = sorted(each for each in packages if advisories.get(each[:2]))
-    found: dict[Package, list[Match]] = {}
+    found: dict[PackageVersion, list[Match]] = {}
     for ecosystem, own in groupby(asked, lambda each: each.ecosystem):
         found |= _match_in(ecosystem, list(own), advisories)
     return found
 
 
 def _match_in(
-    ecosystem: str, packages: Sequence[Package], advisories: Advisories
-) -> dict[Package, list[Match]]:
+    ecosystem: str, packages: Sequence[PackageVersion], advisories: Advisories
+) -> dict[PackageVersion, list[Match]]:
     # One advisory may be about several packages, so each of its parts gets an id of its own.
     parts = [(key, each) for key in sorted({p[:2] for p in packages}) for each in advisories[key]]
     by_id = {f"PART-{number}": part for number, part in enumerate(parts)}
-    canary = Package(ecosystem, _CANARY, "1")
+    canary = PackageVersion(ecosystem, _CANARY, "1")
     by_id[_CANARY] = canary[:2], Advisory(id=_CANARY, affected=[Affected(versions=["1"])])
     records = {name: _record(name, *part) for name, part in by_id.items()}
-    found: dict[Package, list[Match]] = {}
+    found: dict[PackageVersion, list[Match]] = {}
     for package, ids, score in _run([*packages, canary], records):
         found.setdefault(package, []).append(Match(tuple(by_id[each][1] for each in ids), score))
     if not found.pop(canary, None):
@@ -89,8 +91,8 @@ def _record(name: str, key: tuple[str, str], advisory: Advisory) -> object:
 
 
 def _run(
-    packages: Sequence[Package], records: Mapping[str, object]
-) -> Iterator[tuple[Package, list[str], float | None]]:
+    packages: Sequence[PackageVersion], records: Mapping[str, object]
+) -> Iterator[tuple[PackageVersion, list[str], float | None]]:
     ecosystem = packages[0].ecosystem
     with TemporaryDirectory(prefix="torchkiln-") as scratch:
         folder = Path(scratch)
@@ -106,7 +108,7 @@ def _run(
             raise Unavailable(f"osv-scanner {what}.", fix, detail=tail(outcome.output, 8))
         results = json.loads((folder / "found.json").read_bytes())["results"]
     for each in (each for result in results for each in result["packages"]):
-        package = Package(ecosystem, each["package"]["name"], each["package"]["version"])
+        package = PackageVersion(ecosystem, each["package"]["name"], each["package"]["version"])
         for group in each.get("groups", ()):
             score = float(group.get("max_severity") or 0)
             yield package, group["ids"], score if score > 0 else None

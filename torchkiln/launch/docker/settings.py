@@ -2,11 +2,14 @@
 
 from typing import Annotated
 
+from torchkiln.launch.docker.commands import SHARED_MEMORY
 from torchkiln.launch.site import Name, SiteSettings
 from torchkiln.parsing.values import Command, Text, matching
 
 
 class DockerSite(SiteSettings):
     network: Name | None = None
-    shm_size: Annotated[Text, matching(r"\d+[kmgKMG]?", "a size", "Write it as in 16g.")] = "16g"
+    shm_size: Annotated[Text, matching(r"\d+[kmgKMG]?", "a size", "Write it as in 16g.")] = (
+        SHARED_MEMORY
+    )
     flags: Command = []

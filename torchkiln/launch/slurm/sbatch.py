@@ -11,10 +11,10 @@ from typing import Literal
 
 import jinja2
 
-from torchkiln import bundled
 from torchkiln.errors import BadInput
 from torchkiln.launch.job import GRACE_SECONDS, TIMED_OUT, Additions, Job
 from torchkiln.reference import Reference, address_of
+from torchkiln.templating import templates_in
 
 MARKER = "torchkiln:"
 """Begins the script's own lines in the logs."""
@@ -154,11 +154,6 @@ def _directive(option: str) -> str:
 
 @cache
 def _template() -> jinja2.Template:
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(bundled.TEMPLATES),
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        keep_trailing_newline=True,
-    )
+    environment = templates_in()
     environment.filters |= {"word": _word, "directive": _directive}
     return environment.get_template("slurm/job.sbatch.j2")

@@ -31,7 +31,7 @@ from .rows import Row, label_of
 from .shards import Shard, divide
 from .store import PLAN
 from .tokenise import frame_of
-from .workers import Work
+from .workers import ShardWriter
 
 SECONDS_BETWEEN_LINES = 10
 _ALONE = World(torch.device("cpu"))
@@ -74,7 +74,7 @@ def prepare(
         return plan(folder, files, source, config)
 
     if shards := world.on_first_rank(begin):
-        work, processes = Work(folder, shards, config, tokenizer, False), _own_cores(world)
+        work, processes = ShardWriter(folder, shards, config, tokenizer, False), _own_cores(world)
         world.on_every_rank(lambda: write_shards(work, world.rank, world.size, processes))
         world.on_first_rank(lambda: finish(folder, config))
     return world.on_first_rank(lambda: open_store(folder, config))
@@ -94,7 +94,7 @@ def plan(folder: Path, files: Files, source: dict[str, Any], config: Config) -> 
     return shards
 
 
-def write_shards(work: Work, part: int, parts: int, processes: int) -> None:
+def write_shards(work: ShardWriter, part: int, parts: int, processes: int) -> None:
     """Those of one part that are not there yet."""
     own = range(part, len(work.shards), parts)
     missing = [number for number in own if not store.shard_folder(work.folder, number).exists()]

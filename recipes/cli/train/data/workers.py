@@ -26,7 +26,7 @@ from .tokenise import Tokeniser
 
 
 @dataclass(frozen=True)
-class Work:
+class ShardWriter:
     folder: Path
     shards: Sequence[Shard]
     config: Config
@@ -81,10 +81,10 @@ class Work:
                     worker.kill()
 
 
-_work: Work
+_work: ShardWriter
 
 
-def _begin(work: Work) -> None:
+def _begin(work: ShardWriter) -> None:
     global _work
     _work = work
     for number in (signal.SIGINT, signal.SIGTERM):
