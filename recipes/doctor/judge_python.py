@@ -8,7 +8,8 @@ from .facts import Facts
 from .finding import Fault, Finding, Observation
 from .shadows import USER_SITE
 
-CRITICAL_MODULES = {"torch", "torchvision", *LIBRARIES, *sys.stdlib_module_names}
+# peft is pure Python, and people often train with a checkout of it.
+CRITICAL_MODULES = {"torch", "torchvision", *LIBRARIES, *sys.stdlib_module_names} - {"peft"}
 SHADOW_FIXES = {
     USER_SITE: "Set PYTHONNOUSERSITE=1, or do not mount the home folder (Apptainer: --no-home).",
     "PYTHONPATH": "Take that folder out of PYTHONPATH. Apptainer passes the host's value on.",

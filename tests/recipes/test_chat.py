@@ -128,6 +128,7 @@ def test_packing_keeps_every_example_whole_and_wastes_little(lengths):
 def model_of(tiny, kind):
     config = transformers.AutoConfig.from_pretrained(tiny / f"{kind}.json", use_cache=False)
     config.initializer_range = 0.3
+    torch.manual_seed(0)  # With some weights, a leak happens to leave the summed loss as it was.
     return HuggingFace(transformers.AutoModelForCausalLM.from_config(config)).eval()
 
 
