@@ -18,6 +18,7 @@ def statuses(finished):
     return [check["status"] for suite in finished.json[0]["results"] for check in suite["checks"]]
 
 
+@pytest.mark.full
 def test_a_cpp_extension_is_compiled_against_the_bases_torch(examples):
     check = "extension/test_extension.py::test_the_operator_computes"
     finished = examples(

@@ -21,7 +21,6 @@ from torchkiln.spec.settings import load_settings
 
 QUICK = "25.06"
 BASE = f"nvcr.io/nvidia/pytorch:{QUICK}-py3"
-ALL = [pytest.param(name, marks=[] if name == QUICK else pytest.mark.full) for name in GENERATIONS]
 
 
 @pytest.fixture(scope="session")
@@ -55,7 +54,8 @@ def shipped_specs(mirrored):
     return mirrored
 
 
-@pytest.mark.parametrize("version", ALL)
+@pytest.mark.parametrize("version", GENERATIONS)
+@pytest.mark.full
 def test_the_shipped_specs_go_from_lock_to_tag(shipped_specs, mirror, engine, run_in, version):
     kiln, torch, source = shipped_specs, GENERATIONS[version].metadata, mirror(version)
     kiln(

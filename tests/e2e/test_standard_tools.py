@@ -273,6 +273,7 @@ def test_provenance_of_a_real_build_and_a_fresh_runner_restores_it(
     assert details["metadata"]["invocationId"] == "https://example.com/o/r/actions/runs/7"
 
 
+@pytest.mark.full
 def test_the_manuals_kyverno_policy(registry, kiln, programs, keys, ours, theirs, cosign):
     app, mirror = app_at(registry), app_at(registry)
     renamed = Repository(Reference(registry, f"{uuid.uuid4().hex[:8]}/other"))

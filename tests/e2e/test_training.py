@@ -92,6 +92,7 @@ def test_fine_tune_is_killed_resumed_and_loaded(nlp_image, docker, run_in, work)
     assert run_in(nlp_image, "python", "-c", CONTINUE, options=options).startswith(SENTENCE)
 
 
+@pytest.mark.full
 def test_lora_on_chats_is_stopped_resumed_and_answers_as_taught(
     shipped_image, docker, run_in, work
 ):

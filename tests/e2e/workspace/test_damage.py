@@ -6,6 +6,8 @@ import uuid
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
+import pytest
+
 from tests.support.certifying import checks_of
 from tests.support.packages import serving, sha256, source_files, write_files
 from tests.support.small_base import pass_tests
@@ -18,6 +20,7 @@ def cut_short(file):
     file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
 
 
+@pytest.mark.full
 def test_caches_repair_themselves(kiln, engine, small_base, own_name, run_in, tmp_path):
     usual, home = Home(load_settings(kiln.root).home), Home(tmp_path / "home")
     shutil.copytree(usual.store / "tools", home.store / "tools")

@@ -58,6 +58,7 @@ def own_registry(tmp_path):
     server.daemon.stop()
 
 
+@pytest.mark.full
 def test_the_layers_and_a_base_that_was_built_come_from_the_registry(
     kiln, engine, small_base, own_name, own_registry, server, tmp_path
 ):
