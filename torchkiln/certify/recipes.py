@@ -46,6 +46,9 @@ def run_recipes(
     results = extract_results(outcome.output, nonce)
     if results and (outcome.succeeded or (results.failures and not outcome.timed_out)):
         run = SuiteRun.of(results)
+        if run.hardware and not run.hardware.hosts:  # the recipes of older images do not count them
+            hardware = run.hardware.model_copy(update={"hosts": outcome.hosts})
+            run = run.model_copy(update={"hardware": hardware})
         if job.has_gpus and not (run.failures or (run.hardware and run.hardware.gpus)):
             return run.model_copy(update={"checks": [*run.checks, _ask_the_driver(launcher, job)]})
         return run

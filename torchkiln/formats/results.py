@@ -27,7 +27,7 @@ class Hardware(Record):
     cores: int
     nodes: int = 1
     hosts: int | None = None
-    """How many machines the nodes are, by their kernels' boot ids. Older recipes do not say."""
+    """How many machines the nodes are, by their kernels' boot ids. Older results do not say."""
     driver: str | None = None
     gpus: list[Gpu] = []
 

@@ -124,3 +124,5 @@ class JobOutcome(Outcome):
     cause: str = ""
     others: str = ""
     """The last lines of the other nodes."""
+    hosts: int | None = None
+    """How many machines its nodes were, if the launcher counted them."""

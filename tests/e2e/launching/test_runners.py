@@ -2,7 +2,12 @@
 
 import pytest
 
-from tests.support.sites import everywhere
+from tests.support.sites import everywhere, on
+from torchkiln.certify.recipes import run_recipes
+from torchkiln.launch.job import Job
+from torchkiln.pipeline.services import Services
+from torchkiln.reference import Reference
+from torchkiln.registry import Repository
 
 pytestmark = pytest.mark.full
 
@@ -35,3 +40,25 @@ def test_results_from_two_nodes_publish_the_digest(site, staged, new_kiln, tmp_p
     [release] = publisher("push", f"--results={tmp_path}", "--json").json
     assert reference.endswith(release["digest"])
     publisher("verify", release["reference"])
+
+
+@on("slurm")
+def test_slurm_counts_the_hosts_for_recipes_that_do_not(site, staged, docker, engine, registry):
+    older = f"{registry}/older-recipes:latest"
+    dockerfile = f"""
+        FROM {staged[1]}
+        USER 0
+        RUN file=$(python3 -c 'import kiln_recipes.suite.certify as m; print(m.__file__)') \\
+            && grep -q ', \\*\\*hosts' "$file" && sed -i 's/, \\*\\*hosts//' "$file" \\
+            && rm -f "${{file%/*}}"/__pycache__/certify.*
+    """
+    docker("build", "--network=none", f"--tag={older}", "-", input=dockerfile)
+    docker("push", older)
+    engine.untag(older)
+    reference = Reference.parse(older)
+    image = str(reference.with_digest(Repository(reference).manifest("latest").digest))
+    site.cluster.pull(image)
+    launcher = Services(site.kiln.root).launcher("slurm")
+    job = Job(image, ["recipes", "certify"], 600, nodes=2, name=site.name)
+    results = run_recipes(launcher, job, ["nccl"], site.kiln.root / "recipes.log", print)
+    assert (results.failures, results.hardware.nodes, results.hardware.hosts) == ([], 2, 1)

@@ -4,7 +4,7 @@ import os
 import re
 import shlex
 import shutil
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
@@ -95,7 +95,8 @@ class SlurmLauncher(Launcher):
             number = self._submit(job, name, f"--deadline=now+{deadline}")
             ending = watch(poll, job, self.start_seconds)
             logs.follow(to_the_end=True)
-            return conclude(job, logs.explain(ending, job), logs.outputs(job))
+            outcome = conclude(job, logs.explain(ending, job), logs.outputs(job))
+            return replace(outcome, hosts=logs.hosts())
         finally:
             try:
                 for node in range(job.nodes):

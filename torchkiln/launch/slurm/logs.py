@@ -17,6 +17,7 @@ _EXITED = re.compile(rf"\n?{MARKER} node (\d+) exited with status (\d+) at ([\d.
 _STOPPED = re.compile(rf"\n?{MARKER} stopped for \d+\n?")
 _OURS = re.compile(f"{_EXITED.pattern}|{_STOPPED.pattern}")
 _BEGAN = re.compile(rf"{MARKER} began at ([\d.]+)")
+_HOSTS = re.compile(rf"{MARKER} hosts: ([1-9]\d*)")
 _USED_UP = re.compile(rf"{MARKER} (all \d+ restart\S+ are used up)")
 _NOT_PULLED = re.compile(f"{MARKER} the image cannot be pulled|pyxis: failed to import")
 # For a node that was killed with the shell that would have said so.
@@ -49,6 +50,10 @@ class SlurmLogs:
     def outputs(self, job: Job) -> dict[int, str]:
         return {node: _OURS.sub("", text) for node, text in enumerate(self._of_nodes(job))}
 
+    def hosts(self) -> int | None:
+        counts = _HOSTS.findall(self._of_script())
+        return int(counts[-1]) if counts else None
+
     def copy(self, node: int, destination: Path) -> None:
         with (
             staged(destination) as temporary,
@@ -62,7 +67,7 @@ class SlurmLogs:
         """Find the node that failed first; or raise, if the command was never started."""
         if ending.status == 0:
             return ending
-        script = self._end_of(self.folder / f"{self.folder.name}.log")
+        script = self._of_script()
         if used_up := _USED_UP.search(script):
             return Ending(1, remark=f"Slurm requeued the job, and {used_up[1]}.")
         *earlier, script = _BEGAN.split(script)  # only the last start explains the end
@@ -89,6 +94,9 @@ class SlurmLogs:
         if blamed := _SRUN_BLAMES.search(script):
             return Ending(ending.status, int(blamed[1]), f"srun says: {blamed[2]}.")
         return replace(ending, remark=f"The job failed:\n{tail(script, 5)}")
+
+    def _of_script(self) -> str:
+        return self._end_of(self.folder / f"{self.folder.name}.log")
 
     def _of_nodes(self, job: Job) -> list[str]:
         return [self._end_of(self.of_node(node)) for node in range(job.nodes)]
