@@ -9,13 +9,16 @@ import uuid
 import pytest
 from filelock import FileLock
 
+from tests.support.keys import offline_signing
 from tests.support.packages import serve_index
+from tests.support.proxy import proxy_before
 from tests.support.registries import REGISTRIES
 from tests.support.workspace import REPOSITORY, Kiln
 from torchkiln.engine import Engine
 from torchkiln.machine.private_engine import PrivateEngine
 from torchkiln.pipeline.built import find_built
 from torchkiln.pipeline.services import Services
+from torchkiln.publish.signing import SigningKey
 from torchkiln.reference import Reference
 from torchkiln.registry import Repository
 from torchkiln.spec.settings import load_settings
@@ -90,6 +93,28 @@ def either_registry(request, tmp_path_factory):
     """The test runs once on each."""
     with REGISTRIES[request.param](tmp_path_factory.mktemp("registry")) as host:
         yield host
+
+
+@pytest.fixture
+def proxy(either_registry):
+    with proxy_before(either_registry) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def keys(tmp_path_factory):
+    with offline_signing(tmp_path_factory.mktemp("keys"), "ours", "theirs") as folder:
+        yield folder
+
+
+@pytest.fixture(scope="module")
+def ours(keys):
+    return SigningKey(str(keys / "ours.key"))
+
+
+@pytest.fixture(scope="module")
+def theirs(keys):
+    return SigningKey(str(keys / "theirs.key"))
 
 
 @pytest.fixture(scope="session")

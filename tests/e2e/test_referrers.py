@@ -4,19 +4,13 @@ import uuid
 
 import pytest
 
-from tests.support.proxy import ReferrersApi, immutable_tags, proxy_before
+from tests.support.proxy import ReferrersApi, immutable_tags
 from tests.support.tiny_images import tiny_image
 from torchkiln.errors import Failed
 from torchkiln.publish import referrers
 from torchkiln.publish.copying import Copier
 from torchkiln.reference import Reference
 from torchkiln.registry import Layout, Repository
-
-
-@pytest.fixture
-def proxy(either_registry):
-    with proxy_before(either_registry) as server:
-        yield server
 
 
 @pytest.fixture

@@ -22,12 +22,6 @@ from torchkiln.registry import Denied, Layout, Repository, trust
 
 
 @pytest.fixture
-def proxy(either_registry):
-    with proxy_before(either_registry) as server:
-        yield server
-
-
-@pytest.fixture
 def app(proxy):
     return Repository(Reference(proxy.host, f"{uuid.uuid4().hex[:8]}/app"))
 

@@ -8,7 +8,7 @@ from datetime import date
 
 import pytest
 
-from tests.support.keys import PASSWORD, offline_signing
+from tests.support.keys import PASSWORD
 from tests.support.tiny_images import certificate_of, history, push, snapshot, tiny_image
 from torchkiln.errors import BadInput, Failed, Unavailable
 from torchkiln.formats.certificate import ARTIFACT_TYPE, MEDIA_TYPE, SBOM_TYPE, SIGNATURE_TYPE
@@ -18,26 +18,10 @@ from torchkiln.pipeline.push import check_release_tools, release_image
 from torchkiln.pipeline.services import Services
 from torchkiln.publish.release import write_release
 from torchkiln.publish.revoke import revoke
-from torchkiln.publish.signing import PublicKey, SigningKey
+from torchkiln.publish.signing import PublicKey
 from torchkiln.publish.tags import certificate_tag
 from torchkiln.publish.verify import verify
 from torchkiln.registry import Manifest
-
-
-@pytest.fixture(scope="module")
-def keys(tmp_path_factory):
-    with offline_signing(tmp_path_factory.mktemp("keys"), "ours", "theirs") as folder:
-        yield folder
-
-
-@pytest.fixture(scope="module")
-def ours(keys):
-    return SigningKey(str(keys / "ours.key"))
-
-
-@pytest.fixture(scope="module")
-def theirs(keys):
-    return SigningKey(str(keys / "theirs.key"))
 
 
 @pytest.fixture

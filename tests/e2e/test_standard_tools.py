@@ -22,7 +22,6 @@ from torchkiln.hashing import hash_file
 from torchkiln.publish import referrers
 from torchkiln.publish.attestations import copy_attestations
 from torchkiln.publish.copying import Copier
-from torchkiln.publish.signing import SigningKey
 from torchkiln.publish.tags import Listing
 from torchkiln.publish.verify import verify
 from torchkiln.reference import Reference
@@ -54,16 +53,6 @@ def programs():
 def keys(programs, tmp_path_factory):
     with offline_signing(tmp_path_factory.mktemp("keys"), "ours", "theirs") as folder:
         yield folder
-
-
-@pytest.fixture(scope="module")
-def ours(keys):
-    return SigningKey(str(keys / "ours.key"))
-
-
-@pytest.fixture(scope="module")
-def theirs(keys):
-    return SigningKey(str(keys / "theirs.key"))
 
 
 @pytest.fixture(scope="module")
