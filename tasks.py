@@ -21,17 +21,17 @@ if TYPE_CHECKING:
 
 
 @kiln_task(
-    full="Run everything: also the slow, exhaustive tests, and those on the CUDA stack.",
+    full="Run everything: the slow tests, those on the CUDA stack, and the exhaustive ones.",
     cuda="Run the tests on the CUDA stack instead. They need 25 GB of disk, and no GPU.",
+    slow="Run the slow tests instead, such as certifying every shipped image.",
 )
-def check(run: Run, full: bool = False, cuda: bool = False) -> None:
+def check(run: Run, full: bool = False, cuda: bool = False, slow: bool = False) -> None:
     """Run the linter, the type checker, the import rules and the tests."""
     linters = [["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], ["lint-imports"]]
-    pytest = ["pytest", "--durations=10", "-m"]
-    quick = "" if full else " and not full"
-    on_cpu = [*linters, [*pytest, f"not cuda{quick}", "-n2", "--dist=loadgroup"]]
-    on_cuda = [[*pytest, f"cuda{quick}", "tests/e2e"]]
-    commands = on_cuda if cuda else on_cpu + on_cuda if full else on_cpu
+    parts = " or ".join(name for name, wanted in {"slow": slow, "cuda": cuda}.items() if wanted)
+    marks = f"({parts}) and not full" if parts else "not (slow or cuda or full)"
+    pytest = ["pytest", "--durations=10", "-m", parts if full else marks, "-n2", "--dist=loadgroup"]
+    commands = [pytest] if parts else [*linters, pytest]
     # The tests start Python hundreds of times, so it has to keep what it compiles.
     env = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
     for program, *arguments in commands:

@@ -17,7 +17,11 @@ concurrency:
 jobs:
   check:
     runs-on: ubuntu-24.04
-    timeout-minutes: 180
+    timeout-minutes: 300
+    strategy:
+      fail-fast: false
+      matrix:
+        flag: ${{ fromJSON(github.event_name == 'schedule' && '["--full"]' || '["", "--slow"]') }}
     permissions: {contents: read}
     steps:
       - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
@@ -26,9 +30,9 @@ jobs:
       # The tests start an engine of their own. It needs the privileges, and a volume for its data.
       - run: >-
           docker run --rm --init --privileged --cgroupns=host --volume /root --volume "$PWD:/checkout"
-          checker ./run check ${FULL:+--full}
+          checker ./run check ${FLAG:+"$FLAG"}
         env:
-          FULL: ${{ github.event_name == 'schedule' && 'yes' || '' }}
+          FLAG: ${{ matrix.flag }}
 
   images:
     if: github.event_name == 'pull_request'

@@ -25,6 +25,7 @@ from torchkiln.spec.settings import load_settings
 from torchkiln.spec.workspace import Workspace
 
 # The others build images of the same few names, so they must not run at the same time.
+# The tests on the CUDA stack share theirs only with each other.
 BUILD_NO_SHARED_NAME = re.compile(
     r"launching/|workspace/|test_(alias_machine|any_image|audit|examples|finding|gallery\.|"
     r"gallery_launch|mirroring|old_torch|order|pruning|push_faults|referrers|registry_|released|"
@@ -38,8 +39,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         file = item.nodeid.partition("::")[0]
         is_apart = not file.startswith("tests/e2e/") or BUILD_NO_SHARED_NAME.search(file)
-        shares = not is_apart or "shipped" in item.fixturenames
-        item.add_marker(pytest.mark.xdist_group("engine" if shares else file))
+        shares = not is_apart or {"shipped", "shipped_pytorch"} & {*item.fixturenames}
+        group = "cuda" if item.get_closest_marker("cuda") else "engine" if shares else file
+        item.add_marker(pytest.mark.xdist_group(group))
 
 
 @pytest.fixture(scope="session")
@@ -147,28 +149,35 @@ def repository_of():
     )
 
 
-@pytest.fixture(scope="session")
-def shipped_built(new_kiln):
-    """A copy of this repository's workspace, with its `cpu` variants built from their locks."""
-    kiln = new_kiln()
+def copy_of_ours(kiln):
     kiln.program = "invoke"
     shutil.copytree(REPOSITORY / "images", kiln.root / "images")
     for name in ("tasks.py", "invoke.yaml"):
         shutil.copy(REPOSITORY / name, kiln.root)
+    return kiln
+
+
+def build_locked(kiln, *selection):
     with FileLock(load_settings(REPOSITORY).home / "shipped-images.lock"):  # both groups want them
-        kiln("build", "--locked")
+        kiln("build", "--locked", *selection)
     return kiln
 
 
 @pytest.fixture(scope="session")
-def shipped_image(shipped_built):
-    """A shipped image, by the tag of its inputs. Other tests move its plain name."""
+def shipped_built(new_kiln):
+    """A copy of this repository's workspace, with pytorch:cpu built from its lock."""
+    return build_locked(copy_of_ours(new_kiln()), "--image=pytorch:cpu")
 
-    def find(name):
-        [variant] = Workspace(shipped_built.root).select(name)
+
+@pytest.fixture(scope="session")
+def shipped_image(shipped_built):
+    """Builds a shipped image, and returns the tag of its inputs. Other tests move its plain name."""
+
+    def build(name):
+        [variant] = Workspace(build_locked(shipped_built, f"--image={name}").root).select(name)
         return find_built(Services(shipped_built.root), variant).image
 
-    return find
+    return build
 
 
 @pytest.fixture(scope="session")
@@ -177,7 +186,15 @@ def nlp_image(shipped_image):
 
 
 @pytest.fixture(scope="session")
-def shipped(shipped_built):
-    """The same, after `invoke build test push`, whose output is `.first_run`."""
-    shipped_built.first_run = shipped_built("build", "test", "push")
+def shipped_pytorch(shipped_built):
+    """After `invoke build test push` of pytorch:cpu alone, whose output is `.first_run`."""
+    shipped_built.first_run = shipped_built("build", "test", "push", "--image=pytorch:cpu")
     return shipped_built
+
+
+@pytest.fixture(scope="session")
+def shipped(new_kiln):
+    """The same for every image that this machine can certify, in a workspace of its own."""
+    kiln = build_locked(copy_of_ours(new_kiln()))
+    kiln.first_run = kiln("build", "test", "push")
+    return kiln

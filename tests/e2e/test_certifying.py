@@ -92,6 +92,7 @@ def test_a_workspaces_recipe_runs_in_the_image_and_is_never_excused(kiln):
     assert "as planned" in check["message"]
 
 
+@pytest.mark.slow
 def test_an_optional_recipe_is_excused_only_if_the_base_fails_it_too(kiln):
     with_startup_code(kiln, (REPOSITORY / "tests/recipes/sabotage/fsdp.py").read_text())
     assert (

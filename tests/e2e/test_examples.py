@@ -9,7 +9,7 @@ from tests.support.workspace import REPOSITORY
 
 
 @pytest.fixture
-def examples(kiln, shipped_built):
+def examples(kiln, nlp_image):
     shutil.copytree(REPOSITORY / "examples/images", kiln.root / "images")
     return kiln
 

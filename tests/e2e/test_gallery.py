@@ -104,6 +104,7 @@ def test_no_secret_is_repeated_and_nothing_is_pushed(examined, gallery, reposito
 
 
 @pytest.mark.parametrize("image", ["added", "used"])
+@pytest.mark.slow
 def test_what_the_base_already_has_is_inherited(examined, gallery, image):
     examined(image)
     heir = f"{image}-heir"
@@ -125,6 +126,7 @@ def test_a_warning_is_shown_and_fails_nothing(examined, gallery):
     assert "OMP_NUM_THREADS=1" in page
 
 
+@pytest.mark.slow
 def test_the_printed_waiver_excuses_what_it_names_and_nothing_else(gallery):
     def write(more, waivers=""):
         token = f"printf %s%s {TOKEN[:9]} {TOKEN[9:]}"  # in halves, to keep it out of the history

@@ -43,16 +43,16 @@ def test_23_a_collective_that_fails(kiln, repository_of, code, words):
     assert repository_of(kiln, "app").tags() == []
 
 
-def test_24_the_next_image_trains_slower_than_the_last_release(kiln, shipped):
+def test_24_the_next_image_trains_slower_than_the_last_release(kiln, shipped_pytorch):
     with_startup_code(kiln, SLOW)
     folder = shutil.move(kiln.root / "images/app", kiln.root / "images/pytorch")
     with (folder / "image.yaml").open("a") as spec:
         spec.write("variants: [cpu]\n")
-    kiln.env = shipped.env
+    kiln.env = shipped_pytorch.env
     checks = checks_of(kiln("build", "test", "--only=speed-holds", "--json", status=1))
     gate = checks["speed-holds"]
     assert gate["status"] == "failed"
     assert gate["message"].startswith("train_tokens_per_s is ")
     assert "matmul" not in gate["message"]
-    assert gate["figures"]["baseline"] in shipped.first_run.out
+    assert gate["figures"]["baseline"] in shipped_pytorch.first_run.out
     assert len(checks["speed"]["series"]["train_tokens_per_s"]) == 45  # measured three times

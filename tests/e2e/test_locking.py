@@ -152,6 +152,7 @@ def test_a_source_package_that_needs_the_earlier_steps_gets_them(app, unique, fi
     assert set(app.lock().sections[0].added[0].build.extras) == {"saw"}
 
 
+@pytest.mark.slow
 def test_ngcs_triton_meets_a_requirement_and_makes_way_for_a_newer_one(app, server, run_in):
     app.write(
         "images/vendor/image.yaml",
@@ -196,6 +197,7 @@ def test_a_filled_store_needs_no_index_and_a_changed_wheel_is_refused(app, serve
     app("build", "--locked")
 
 
+@pytest.mark.slow
 def test_a_source_build_takes_its_options_and_is_done_once(app, server, unique, module_of, run_in):
     server.sdist("kernel", "1.0", ["runtime"], code=unique, tools=["torch==1.0"])
     for name in ("kernel", "runtime", "generator", "one", "two"):
@@ -240,6 +242,7 @@ def test_a_source_build_takes_its_options_and_is_done_once(app, server, unique, 
     assert module_of("kernel")["flavour"] == "lime"
 
 
+@pytest.mark.slow
 def test_a_git_requirement_stays_at_its_commit(app, server, unique, module_of):
     files = {f"sub/{name}": text for name, text in source_files("tool", "1.0", code=unique).items()}
     first = commit(repository := server.folder / "tool", files)
@@ -271,6 +274,7 @@ def test_a_source_that_does_not_build_names_its_step(app):
     assert "no nvcc here" in error
 
 
+@pytest.mark.slow
 def test_two_builds_at_once_and_a_kill_corrupt_nothing(app, server, unique, module_of):
     server.sdist("slow", "1.0", code=unique)
     write_wheel(server.folder / "simple/big", "big", "1.0", code=unique + "#" * 20_000_000)

@@ -219,6 +219,7 @@ def test_a_registry_that_forbids_deleting_is_named(kiln, registry, repository_of
     assert snapshot(app) == before
 
 
+@pytest.mark.slow
 def test_a_crash_at_any_deletion_is_safe_and_a_second_run_finishes(app, monkeypatch):
     monkeypatch.setattr(connection, "PAUSES", ())
     with proxy_before(app.reference.host) as proxy:

@@ -15,10 +15,10 @@ PYTORCH = ("--image", "pytorch:cpu")
 
 
 @pytest.fixture
-def tested(kiln, shipped):
+def tested(kiln, shipped_pytorch):
     """Another workspace with the same pytorch:cpu and its real results, and no tags yet."""
     for folder in ("images/pytorch", "build/pytorch"):
-        shutil.copytree(shipped.root / folder, kiln.root / folder)
+        shutil.copytree(shipped_pytorch.root / folder, kiln.root / folder)
     return kiln
 
 

@@ -111,6 +111,7 @@ def lose_patience_at_the_stall(proxy, repository, monkeypatch):
         for retries in (True, False)
     ],
 )
+@pytest.mark.slow
 def test_each_request_of_a_release_broken_in_turn(app, registry, monkeypatch, fault, retries):
     """With retries the push heals itself. Without, it dies at that request and is run again."""
     monkeypatch.setattr(connection, "PAUSES", (0, 0, 0) if retries else ())
@@ -203,23 +204,23 @@ def test_a_rival_gets_in_just_before_each_write(app, registry, rival, tag):
 
 
 @pytest.fixture
-def new_runner(new_kiln, shipped):
+def new_runner(new_kiln, shipped_pytorch):
     """A workspace with pytorch:cpu and its real results, which pushes to `prefix`."""
 
     def make(prefix):
         kiln = new_kiln()
         kiln.env["TORCHKILN_REGISTRY"] = prefix
         for folder in ("images/pytorch", "build/pytorch"):
-            shutil.copytree(shipped.root / folder, kiln.root / folder)
+            shutil.copytree(shipped_pytorch.root / folder, kiln.root / folder)
         return kiln
 
     return make
 
 
 @pytest.fixture
-def pytorch(kiln, shipped, repository_of):
+def pytorch(kiln, shipped_pytorch, repository_of):
     """A repository with no tag. It has the large layers, which spares the engine their upload."""
-    source, target = repository_of(shipped, "pytorch"), repository_of(kiln, "pytorch")
+    source, target = repository_of(shipped_pytorch, "pytorch"), repository_of(kiln, "pytorch")
     for blob in source.blobs_of(source.manifest("cpu")):
         target.upload(blob)
     return target

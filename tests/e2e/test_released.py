@@ -16,7 +16,7 @@ from tests.recipes.conftest import reviews, tiny  # noqa: F401
 from tests.support.packages import serve_index
 from tests.support.released import CHECKOUT, extract_release, losses
 
-pytestmark = pytest.mark.full  # .ci/run runs this file too
+pytestmark = pytest.mark.slow
 
 NAME = f"released-{uuid.uuid4().hex[:8]}"
 LOCK, RESULTS = f"images/{NAME}/cpu.lock.json", f"build/{NAME}/cpu/results"

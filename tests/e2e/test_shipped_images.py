@@ -10,6 +10,8 @@ import pytest
 
 from torchkiln.formats.certificate import MEDIA_TYPE
 
+pytestmark = pytest.mark.slow
+
 IMAGES = ("pytorch", "nlp", "llm")
 
 

@@ -19,6 +19,8 @@ from torchkiln.reference import Reference
 from torchkiln.registry import Repository
 from torchkiln.spec.settings import load_settings
 
+pytestmark = pytest.mark.slow
+
 QUICK = "25.06"
 BASE = f"nvcr.io/nvidia/pytorch:{QUICK}-py3"
 

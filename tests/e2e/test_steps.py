@@ -4,6 +4,8 @@ import json
 import re
 import uuid
 
+import pytest
+
 from tests.support.packages import sha256, write_tar, write_wheel
 
 ODD = "a \"b\" 'c' $HOME ${X:-y} `id` {{ 1 }} \\ é\n# two\n\nRUN false\\"
@@ -174,6 +176,7 @@ def test_credentials_and_secrets_reach_no_layer_lock_or_log(kiln, server, docker
     assert "image.yaml:3: This needs the secret ABSENT" in kiln("build", status=2).err
 
 
+@pytest.mark.slow
 def test_an_existing_dockerfile_is_adopted_and_extended(kiln, shipped_built, run_in):
     write_wheel(kiln.root / "images/app", "tiny", "1.0")
     note = kiln.write("images/app/note.txt", "first")
@@ -208,6 +211,7 @@ def test_force_runs_the_steps_again(kiln, run_in):
     assert times[0] == times[1] != times[2]
 
 
+@pytest.mark.slow
 def test_replacing_torch_on_purpose(kiln, run_in):
     write_wheel(kiln.root / "images/app", "torch", "3.0")
     kiln.spec("base: cpu\nreplace: [torch]\nsteps: [pip: torch-3.0-py3-none-any.whl]")

@@ -18,6 +18,8 @@ from recipes.ranks.node_group import NodeGroup
 from recipes.ranks.nodes import Nodes, nodes_from_environment
 from recipes.suite import alike
 
+pytestmark = pytest.mark.slow
+
 UNRULY = {"KILN_RECIPES_PATH": Path(__file__).parent / "workspaces" / "unruly"}
 PET = {"PET_NNODES": "2", "PET_NODE_RANK": "1", "PET_MASTER_ADDR": "127.0.0.1"}
 

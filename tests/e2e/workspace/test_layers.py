@@ -17,6 +17,8 @@ from tests.support.workspace import PROGRAMS
 from torchkiln.lock.layers import LARGE_BYTES
 from torchkiln.spec.settings import load_settings
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def app(kiln, engine, small_base, own_name):
