@@ -1,6 +1,7 @@
 """Messages and progress go to standard error; tables and JSON go to standard output."""
 
 import json
+import os
 import re
 import sys
 import threading
@@ -60,6 +61,11 @@ def warn(message: object) -> None:
 def keep_stdout_for_json() -> None:
     """What other tasks of the chain would show goes to standard error instead."""
     _stdout.stderr = True
+
+
+def drop_stdout() -> None:
+    """After its reader has gone. Python would otherwise fail again when it flushes at exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def show(text: object) -> None:
@@ -152,3 +158,8 @@ _live_lines = _LiveLines()
 
 def megabytes(size: int) -> str:
     return f"{size / 1e6:,.1f} MB"
+
+
+def number(value: float, digits: int = 4) -> str:
+    """As in 17,190 or 0.07872, where `g` alone would give 1.719e+04."""
+    return f"{value:,.0f}" if 1e3 <= abs(value) < 1e12 else f"{value:.{digits}g}"

@@ -42,6 +42,20 @@ def test_help_works_after_a_task(kiln, program, words):
     assert (finished.err, "Print JSON" in finished.out) == ("", words != "launch")
 
 
+@pytest.mark.parametrize(("words", "unbuffered"), [("--help", ""), ("push --help", "1")])
+def test_help_into_a_closed_pipe_says_nothing(kiln, words, unbuffered):
+    with kiln.start(*words.split(), PYTHONUNBUFFERED=unbuffered) as process:
+        process.stdout.close()
+        assert process.stderr.read() == ""
+
+
+@pytest.mark.parametrize(
+    ("value", "text"), [(17190.4, "17,190"), (1.5e6, "1,500,000"), (0.078724, "0.07872")]
+)
+def test_a_speed_is_shown_without_an_exponent(value, text):
+    assert terminal.number(value) == text
+
+
 def test_listing_the_tasks_imports_none_of_their_work(kiln):
     def imported(*arguments):
         return set(re.findall(r"\| +(\S+)", kiln(*arguments, PYTHONPROFILEIMPORTTIME="1").err))

@@ -12,7 +12,7 @@ from torchkiln.formats.image import ImageConfig
 from torchkiln.formats.lock import Lock
 from torchkiln.formats.results import Packages, Results
 from torchkiln.publish.verify import Verified
-from torchkiln.terminal import megabytes
+from torchkiln.terminal import megabytes, number
 
 DETAILS = {
     "apt": "apt packages that differ",
@@ -95,7 +95,7 @@ def compared_details(before: Snapshot, after: Snapshot) -> dict[str, Pairs]:
 def _speeds(results: list[Results]) -> dict[str, str]:
     """Each median is named with its hardware, so only like meets like."""
     return {
-        f"{name} on {each.hardware}": f"{statistics.median(samples):,.4g}"
+        f"{name} on {each.hardware}": number(statistics.median(samples))
         for each in results
         for check in each.checks
         for name, series in check.series.items()

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from torchkiln.certify.records import SuiteRun
 from torchkiln.formats.checks import SPEED_GATE
 from torchkiln.formats.results import Check, Floor, Hardware, Results, SpeedRules
+from torchkiln.terminal import number
 
 RECIPE = "speed"
 # A GPU belongs to one job, and its tolerance lies between the few percent by which GPUs of one
@@ -43,8 +44,8 @@ def judge_speed(results: SuiteRun | Results, rules: SpeedRules, baseline: Baseli
     figures: dict[str, float | str] = {}
     if baseline and ratios:
         faults += [
-            f"{name} is {best:.4g}, {ratio:.0%} of the {best / ratio:.4g} that {baseline.release} "
-            f"reached on this hardware, and {1 - tolerance:.0%} is needed"
+            f"{name} is {number(best)}, {ratio:.0%} of the {number(best / ratio)} that "
+            f"{baseline.release} reached on this hardware, and {1 - tolerance:.0%} is needed"
             for name, (best, ratio) in ratios.items()
             if ratio < 1 - tolerance
         ]
@@ -122,7 +123,9 @@ def _below(floor: Floor, results: SuiteRun | Results) -> str | None:
         return f"{floor.figure} has a floor, but the recipe {recipe} gave no such metric ({known})"
     best = max([value, *(_samples(check, name) if recipe == RECIPE else [])])
     if best < floor.at_least:
-        return f"{floor.figure} is {best:.4g}, below the spec's floor of {floor.at_least:g}"
+        return (
+            f"{floor.figure} is {number(best)}, below the spec's floor of {number(floor.at_least)}"
+        )
     return None
 
 

@@ -16,7 +16,7 @@ from torchkiln.formats.results import Results
 from torchkiln.report import charts, plotting
 from torchkiln.report.data import ReportData
 from torchkiln.templating import templates_in
-from torchkiln.terminal import megabytes
+from torchkiln.terminal import megabytes, number
 
 _FOLDER = bundled.TEMPLATES / "report"
 _UNPRINTABLE = re.compile(
@@ -80,7 +80,7 @@ def _for_summary(value: object) -> str:
 
 def _number(value: object) -> str:
     if isinstance(value, float):
-        return f"{value:,.0f}" if 1e3 <= abs(value) < 1e12 else f"{value:.3g}"
+        return number(value, digits=3)
     return "none" if value is None else str(value)
 
 

@@ -1,8 +1,10 @@
 """The `torchkiln` command: the same tasks as `invoke`, in any workspace."""
 
+import sys
+
 from invoke.program import Program
 
-from torchkiln import __version__
+from torchkiln import __version__, terminal
 from torchkiln.tasks import GROUPS, namespace
 
 _EXECUTOR = "torchkiln.tasks.chain.ChainExecutor"
@@ -34,4 +36,11 @@ class _Program(Program):
 
 
 def main() -> None:
-    _Program(version=__version__, namespace=namespace).run()
+    try:
+        try:
+            _Program(version=__version__, namespace=namespace).run()
+        finally:
+            sys.stdout.flush()
+    except BrokenPipeError:  # the help was piped into `head`
+        terminal.drop_stdout()
+        sys.exit(1)
