@@ -12,8 +12,6 @@ from tests.support.small_base import own_name  # noqa: F401
 # It runs build.sh, and adds what that leaves in out/ to the wheel.
 COMPILING = """
 import subprocess
-
-pytestmark = pytest.mark.slow
 plain_wheel = build_wheel
 
 def prepare_metadata_for_build_wheel(folder, config_settings=None):

@@ -36,8 +36,6 @@ from torchkiln.publish.release import promote
 from torchkiln.publish.signing import SigningKey
 from torchkiln.reference import Reference
 from torchkiln.registry import Repository
-
-pytestmark = pytest.mark.slow
 reference, certificate, key = sys.argv[1:]
 store = Repository(reference := Reference.parse(reference))
 certificate = Certificate.model_validate_json(certificate)
