@@ -18,15 +18,15 @@ ONE_RANK = ("RANK=0", "WORLD_SIZE=1", "MASTER_ADDR=localhost", "MASTER_PORT=2950
 @dataclass(frozen=True)
 class Size:
     vocabulary: int
-    width: int
+    hidden_size: int
     layers: int
     rows: int
     length: int
     steps: int
 
 
-LARGE_VOCABULARY = Size(50_257, width=256, layers=4, rows=8, length=128, steps=8)
-TINY = Size(1000, width=32, layers=1, rows=8, length=128, steps=2)
+LARGE_VOCABULARY = Size(50_257, hidden_size=256, layers=4, rows=8, length=128, steps=8)
+TINY = Size(1000, hidden_size=32, layers=1, rows=8, length=128, steps=2)
 TOKENS = (500_000, 5_000_000)
 
 

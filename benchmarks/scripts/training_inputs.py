@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 WORDS_PER_LINE = 100
 
 
-def write_model(folder: Path, words: int, width: int, layers: int) -> None:
+def write_model(folder: Path, words: int, hidden_size: int, layers: int) -> None:
     """A Llama with new weights. It has no dropout, so two trainers can agree on every loss."""
     vocabulary = {f"w{number}": number for number in range(words)}
     tokenizer = Tokenizer(models.WordLevel(vocabulary, "w0"))
@@ -24,10 +24,10 @@ def write_model(folder: Path, words: int, width: int, layers: int) -> None:
     wrapped.save_pretrained(folder)
     config = transformers.LlamaConfig(
         vocab_size=len(wrapped),
-        hidden_size=width,
-        intermediate_size=3 * width,
+        hidden_size=hidden_size,
+        intermediate_size=3 * hidden_size,
         num_hidden_layers=layers,
-        num_attention_heads=max(1, width // 64),
+        num_attention_heads=max(1, hidden_size // 64),
         tie_word_embeddings=True,
     )
     transformers.LlamaForCausalLM(config).save_pretrained(folder)
@@ -52,12 +52,12 @@ def write_batches(file: Path, text: str, rows: int, length: int, steps: int) -> 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name in ("vocabulary", "width", "layers", "rows", "length", "steps"):
+    for name in ("vocabulary", "hidden_size", "layers", "rows", "length", "steps"):
         parser.add_argument(f"--{name}", type=int, required=True)
     parser.add_argument("--tokens", type=int, action="append", required=True)
     size = parser.parse_args()
     torch.manual_seed(0)
-    write_model(Path("model"), size.vocabulary - 1, size.width, size.layers)
+    write_model(Path("model"), size.vocabulary - 1, size.hidden_size, size.layers)
     for tokens in size.tokens:
         write_text(Path(f"{tokens}.txt"), size.vocabulary - 1, tokens)
     write_batches(Path("batches.pt"), f"{size.tokens[0]}.txt", size.rows, size.length, size.steps)

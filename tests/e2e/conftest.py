@@ -170,6 +170,12 @@ def shipped_built(new_kiln):
 
 
 @pytest.fixture(scope="session")
+def cpu_base(shipped_built):
+    dockerfile = (shipped_built.root / "build/pytorch/cpu/Dockerfile").read_text()
+    return re.search(r"^FROM (\S+)", dockerfile, re.MULTILINE)[1]
+
+
+@pytest.fixture(scope="session")
 def shipped_image(shipped_built):
     """Builds a shipped image, and returns the tag of its inputs. Other tests move its plain name."""
 
@@ -198,3 +204,8 @@ def shipped(new_kiln):
     kiln = build_locked(copy_of_ours(new_kiln()))
     kiln.first_run = kiln("build", "test", "push")
     return kiln
+
+
+@pytest.fixture
+def app(kiln, repository_of):
+    return repository_of(kiln, "app")

@@ -17,7 +17,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from tests.support.alias_model import Build, Site
+from tests.support.alias_model import Build, RepositoryModel
 from tests.support.tiny_images import push, tiny_image
 from torchkiln.catalog.listing import entries
 from torchkiln.catalog.pick import Constraints, choose
@@ -77,7 +77,7 @@ class Aliases(RuleBasedStateMachine):
     def __init__(self, new_store):
         super().__init__()
         self.stores = {"home": new_store(), "far": new_store()}
-        self.models = {"home": Site(), "far": Site()}
+        self.models = {"home": RepositoryModel(), "far": RepositoryModel()}
         self.fuse = Fuse(*self.stores.values())
         self.commits, self.runnable, self.digests = [], [], {}
 

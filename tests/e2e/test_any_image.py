@@ -1,6 +1,5 @@
 """`test --ref` on images that torchkiln did not build."""
 
-import re
 import secrets
 from types import SimpleNamespace
 
@@ -13,14 +12,13 @@ KEY = secrets.token_hex(20)
 
 
 @pytest.fixture(scope="module")
-def images(shipped_built, docker, engine):
-    dockerfile = (shipped_built.root / "build/pytorch/cpu/Dockerfile").read_text()
-    base, name = re.search(r"^FROM (\S+)", dockerfile, re.M)[1], f"by-hand-{secrets.token_hex(4)}"
+def images(cpu_base, docker, engine):
+    name = f"by-hand-{secrets.token_hex(4)}"
     script = f"echo 'raise OSError(1)' > {SITE}/broken.py; echo WANDB_API_KEY={KEY} > /root/.env"
-    docker("run", f"--name={name}", "--network=none", base, "timeout", "60", "sh", "-c", script)
+    docker("run", f"--name={name}", "--network=none", cpu_base, "timeout", "60", "sh", "-c", script)
     docker("commit", name, name)
     docker("rm", name)
-    yield SimpleNamespace(base=base, broken=name)
+    yield SimpleNamespace(base=cpu_base, broken=name)
     engine.untag(name)
 
 

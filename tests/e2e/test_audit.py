@@ -61,7 +61,7 @@ def shop(new_kiln, repository_of):
     return kiln
 
 
-def test_audit_says_which_aliases_are_affected_and_what_cures_them(shop):
+def test_audit_says_which_aliases_are_affected_and_what_fixes_them(shop):
     finished = shop("audit", "--json", status=1)
     rows = {shop.named[row["digest"]]: row for row in finished.json}
     assert {

@@ -15,7 +15,7 @@ IMAGE = "torchkiln/app:default"
 
 
 @pytest.fixture
-def app(kiln, server, tmp_path):
+def app(kiln, server):
     """A workspace whose only index is `server`."""
     kiln.spec("base: cpu\nsteps: [uninstall: pip]")
     kiln("build")  # puts uv into the store, from the machine's real index

@@ -7,13 +7,11 @@ import tracemalloc
 import pytest
 
 from tests.support.proxy import proxy_before
-from tests.support.tiny_images import history, push, snapshot, tiny_image, tiny_root
+from tests.support.tiny_images import history, mirror, push, snapshot, tiny_image, tiny_root
 from torchkiln.errors import Failed
 from torchkiln.hashing import hex_of
 from torchkiln.publish.aliases import named_by
-from torchkiln.publish.copying import Copier
 from torchkiln.publish.history import releases
-from torchkiln.publish.mirror import Mirror
 from torchkiln.publish.revoke import revoke
 from torchkiln.publish.rollback import roll_back
 from torchkiln.publish.verify import verify
@@ -22,17 +20,8 @@ from torchkiln.registry import Layout, Repository
 
 
 @pytest.fixture
-def app(kiln, repository_of):
-    return repository_of(kiln, "app")
-
-
-@pytest.fixture
 def usb(kiln):
     return Layout(kiln.root / "usb/app")
-
-
-def mirror(source, target, wanted=None, current=False):
-    return Mirror(source, target, Copier()).copy(wanted, current=current, aliases=True)
 
 
 def test_across_an_air_gap(kiln, app, usb, new_kiln, repository_of, docker):

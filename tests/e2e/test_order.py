@@ -5,17 +5,16 @@ import json
 import pytest
 
 from tests.support.keys import offline_signing
-from tests.support.proxy import proxy_before
+from tests.support.proxy import behind, proxy_before
 from tests.support.released import extract_release
 from tests.support.shelf import shelve
 from tests.support.staging import picked, publish, results_of, stage
-from tests.support.tiny_images import history, push, tiny_image, tiny_root
+from tests.support.tiny_images import history, mirror, push, tiny_image, tiny_root
 from torchkiln.errors import Refused
 from torchkiln.formats.order import SourceState
 from torchkiln.publish.aliases import named_by
 from torchkiln.publish.copying import Copier
 from torchkiln.publish.history import releases
-from torchkiln.publish.mirror import Mirror
 from torchkiln.publish.prune import remove
 from torchkiln.publish.retention import Policy, Retention
 from torchkiln.publish.revoke import revoke
@@ -23,27 +22,14 @@ from torchkiln.publish.rollback import roll_back
 from torchkiln.publish.signing import SigningKey
 from torchkiln.publish.verify import verify
 from torchkiln.reference import Reference
-from torchkiln.registry import Layout, Repository
+from torchkiln.registry import Layout
 
 YEAR = 24 * 365
 
 
 @pytest.fixture
-def app(kiln, repository_of):
-    return repository_of(kiln, "app")
-
-
-@pytest.fixture
 def far(new_kiln):
     return new_kiln()
-
-
-def behind(proxy, repository):
-    return Repository(Reference(proxy.host, repository.reference.repository))
-
-
-def mirror(source, target, current=False):
-    return Mirror(source, target, Copier()).copy(None, current=current, aliases=True)
 
 
 def at_commit(number):

@@ -9,9 +9,10 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from tests.support.proxy import HANG_UP, ReferrersApi, proxy_before
+from tests.support.hosted import ReferrersApi
+from tests.support.proxy import HANG_UP, behind, proxy_before
 from tests.support.results import results_on
-from tests.support.tiny_images import history, push, snapshot, tiny_image
+from tests.support.tiny_images import digests, history, push, snapshot, tiny_image
 from tests.support.workspace import PROGRAMS
 from torchkiln.certify.records import ImageChecks
 from torchkiln.errors import Unavailable
@@ -50,10 +51,6 @@ def prune(store, keep, days=None, now=NOW):
 
 def left(store):
     return [each.digest for each in releases(store)]
-
-
-def digests(*releases):
-    return [each.digest for each in releases]
 
 
 def with_everything(store, hour, **options):
@@ -192,7 +189,7 @@ def test_a_prune_in_the_middle_of_a_mirror_takes_no_certificate(app, folder):
             pruned.append(prune(app, 1))
 
     with proxy_before(app.reference.host, habit) as proxy:
-        target = Repository(Reference(proxy.host, app.reference.repository))
+        target = behind(proxy, app)
         Mirror(folder, target, Copier()).copy(None, current=False, aliases=True)
     assert pruned == [[]]
     assert snapshot(app) == snapshot(folder)
@@ -200,7 +197,7 @@ def test_a_prune_in_the_middle_of_a_mirror_takes_no_certificate(app, folder):
 
 def test_what_the_referrers_api_lists_goes_too(app):
     with proxy_before(app.reference.host, ReferrersApi()) as proxy:
-        store = Repository(Reference(proxy.host, app.reference.repository))
+        store = behind(proxy, app)
         (_, old), (new, kept) = with_everything(store, 0), with_everything(store, 1)
         assert not any(tag.startswith("sha256-") for tag in store.tags())
         prune(store, 1)

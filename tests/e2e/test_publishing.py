@@ -1,7 +1,6 @@
 """What `push` refuses, and what `verify` sees through."""
 
 import json
-import re
 import shutil
 
 import pytest
@@ -163,15 +162,14 @@ def test_a_release_tag_that_was_moved_is_noticed_and_not_rewritten(tested, publi
     assert repository.manifest(tag).digest == other.digest
 
 
-def test_a_candidate_tag_with_other_content_is_not_released(tested, repository_of, docker, engine):
+def test_a_candidate_tag_with_other_content_is_not_released(
+    tested, repository_of, engine, cpu_base
+):
     content_id = json.loads((tested.root / "build/pytorch/cpu/results/image.json").read_text())[
         "content_id"
     ]
     repository = repository_of(tested, "pytorch")
     impostor = repository.reference.with_tag(candidate_tag("cpu", content_id))
-    base = re.search(
-        r"^FROM (\S+)", (tested.root / "build/pytorch/cpu/Dockerfile").read_text(), re.M
-    )[1]
-    engine.push(base, impostor, print)
+    engine.push(cpu_base, impostor, print)
     assert "[wrong-candidate]" in tested("push", status=1).err
     assert repository.tags() == [impostor.tag]

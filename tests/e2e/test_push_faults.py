@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import pytest
 
-from tests.support.proxy import HANG_UP, proxy_before
+from tests.support.proxy import HANG_UP, behind, proxy_before
 from tests.support.tiny_images import history, push, snapshot, tiny_image, tiny_root
 from torchkiln.errors import KilnError, Unavailable
 from torchkiln.publish.aliases import named_by
@@ -17,8 +17,7 @@ from torchkiln.publish.candidates import push_candidate
 from torchkiln.publish.history import releases
 from torchkiln.publish.revoke import revoke
 from torchkiln.publish.tags import Listing
-from torchkiln.reference import Reference
-from torchkiln.registry import Repository, connection
+from torchkiln.registry import connection
 
 PATIENCE = 120
 
@@ -67,15 +66,6 @@ class Breaker:
             return None
         self.struck.set()
         return self.fault(request)
-
-
-@pytest.fixture
-def app(kiln, repository_of):
-    return repository_of(kiln, "app")
-
-
-def behind(proxy, repository):
-    return Repository(Reference(proxy.host, repository.reference.repository))
 
 
 def assert_sound(repository, before=None):

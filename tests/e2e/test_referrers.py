@@ -4,7 +4,7 @@ import uuid
 
 import pytest
 
-from tests.support.proxy import ReferrersApi, immutable_tags
+from tests.support.hosted import ReferrersApi, immutable_tags
 from tests.support.tiny_images import tiny_image
 from torchkiln.errors import Failed
 from torchkiln.publish import referrers

@@ -8,8 +8,9 @@ from urllib.parse import parse_qs
 import pytest
 
 from tests.support.keys import PASSWORD, offline_signing
-from tests.support.proxy import HANG_UP, private_ca, proxy_before
+from tests.support.proxy import HANG_UP, proxy_before
 from tests.support.tiny_images import certificate_of, history, snapshot, tiny_image
+from tests.support.tls import private_ca
 from torchkiln.errors import Failed, Unavailable
 from torchkiln.pipeline.push import release_image
 from torchkiln.pipeline.services import Services

@@ -6,15 +6,14 @@ import uuid
 import pytest
 
 from tests.support.hosted import DockerHubPulls, HarborLogins, QuayLogins, QuayTagCache
-from tests.support.proxy import private_ca, proxy_before
+from tests.support.proxy import proxy_before
 from tests.support.results import results_on
-from tests.support.tiny_images import history, push, tiny_image
+from tests.support.tiny_images import history, mirror, push, tiny_image
+from tests.support.tls import private_ca
 from torchkiln.certify.records import ImageChecks
 from torchkiln.errors import BadInput, Refused, Unavailable
 from torchkiln.publish.candidates import keep_checks, staged_checks
-from torchkiln.publish.copying import Copier
 from torchkiln.publish.history import releases
-from torchkiln.publish.mirror import Mirror
 from torchkiln.publish.revoke import revoke
 from torchkiln.publish.verify import verify
 from torchkiln.reference import Reference
@@ -24,10 +23,6 @@ from torchkiln.registry import Denied, Layout, Repository, trust
 @pytest.fixture
 def app(proxy):
     return Repository(Reference(proxy.host, f"{uuid.uuid4().hex[:8]}/app"))
-
-
-def mirror(source, target):
-    return Mirror(source, target, Copier()).copy(None, current=False, aliases=True)
 
 
 def test_the_first_mirror_to_quay_makes_the_repository(proxy, app, tmp_path):
@@ -117,7 +112,7 @@ def test_docker_hub_counts_one_pull_for_each_manifest_that_is_read(proxy, app):
     assert runner.manifest("cpu") is runner.manifest(other.digest) is None
 
 
-def test_a_rate_limit_is_quoted_and_does_not_stop_a_look(proxy, app):
+def test_a_rate_limit_is_quoted_and_does_not_stop_a_head_request(proxy, app):
     [release] = history(app, 0)
     proxy.habit, runner = DockerHubPulls(limit=0), Repository(app.reference)
     assert runner.digest("cpu") == release.digest
@@ -125,7 +120,7 @@ def test_a_rate_limit_is_quoted_and_does_not_stop_a_look(proxy, app):
         runner.manifest("cpu")
 
 
-def test_a_look_needs_no_digest_header(proxy, app):
+def test_a_tags_digest_is_found_without_the_digest_header(proxy, app):
     def habit(request):
         status, headers, body = request.forward()
         return status, {k: v for k, v in headers.items() if k != "Docker-Content-Digest"}, body

@@ -273,7 +273,7 @@ def test_the_next_release_follows(release, copy, past, index, repository_of):
     copy("verify", f"./usb/{NAME}:{tag_of(past.good)}")
     copy("verify", f"./usb/{NAME}:{tag_of(past.revoked)}", status=1)
 
-    # It passes over the release's hold and its revocation.
+    # It skips the release's hold and its revocation.
     rollback = copy("rollback", "--image", NAME, "--json").json
     assert rollback.keys() >= past.rollback.keys()
     assert rollback["digest"] == past.good["digest"]

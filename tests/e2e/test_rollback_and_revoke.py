@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.proxy import proxy_before
+from tests.support.proxy import behind, proxy_before
 from tests.support.tiny_images import history, push, snapshot, tiny_image
 from torchkiln.errors import BadInput, Failed
 from torchkiln.publish.aliases import named_by
@@ -11,13 +11,6 @@ from torchkiln.publish.revoke import revoke
 from torchkiln.publish.rollback import roll_back
 from torchkiln.publish.tags import withdrawal_tag
 from torchkiln.publish.verify import verify
-from torchkiln.reference import Reference
-from torchkiln.registry import Repository
-
-
-@pytest.fixture
-def app(kiln, repository_of):
-    return repository_of(kiln, "app")
 
 
 def push_again(store, release, **options):
@@ -38,7 +31,7 @@ def test_releases_are_read_lazily_on_one_listing(app, registry):
     history(app, 0, 24, 48)
     paths = []
     with proxy_before(registry, lambda request: paths.append(request.path)) as proxy:
-        walk = releases(Repository(Reference(proxy.host, app.reference.repository)))
+        walk = releases(behind(proxy, app))
         next(walk)
         # The tags; a manifest and a blob of the image and its certificate; revoked- and held-.
         assert len(paths) == 7

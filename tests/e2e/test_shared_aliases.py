@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.support.staging import picked, publish, stage
-from tests.support.tiny_images import push, snapshot, tiny_image
+from tests.support.tiny_images import digests, push, snapshot, tiny_image
 from torchkiln.errors import Failed, Refused
 from torchkiln.formats.order import SourceState
 from torchkiln.publish.aliases import named_by
@@ -18,18 +18,9 @@ from torchkiln.publish.verify import verify
 from torchkiln.registry import Layout
 
 
-@pytest.fixture
-def app(kiln, repository_of):
-    return repository_of(kiln, "app")
-
-
 def release(store, arch, hour, variant=None, shared="cpu", **options):
     image = tiny_image(store, hour, arch=arch)
     return push(store, image, variant=variant or arch, shared=shared, **options)
-
-
-def digests(*releases):
-    return [each.digest for each in releases]
 
 
 def test_the_tasks_and_docker_take_each_platforms_release(kiln, app, docker, tmp_path):

@@ -24,11 +24,6 @@ from torchkiln.publish.verify import verify
 from torchkiln.registry import Manifest
 
 
-@pytest.fixture
-def app(kiln, repository_of):
-    return repository_of(kiln, "app")
-
-
 def files_of(store, tag):
     return {kind: store.blob(blob.digest) for kind, blob in store.artifact(tag).items()}
 

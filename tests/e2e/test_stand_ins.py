@@ -1,6 +1,5 @@
 """The shipped specs on stand-ins for NGC, reached through the `mirrors` setting."""
 
-import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -26,11 +25,9 @@ BASE = f"nvcr.io/nvidia/pytorch:{QUICK}-py3"
 
 
 @pytest.fixture(scope="session")
-def mirror(engine, registry, shipped_built, tmp_path_factory):
+def mirror(engine, registry, cpu_base, tmp_path_factory):
     """`mirror(version)` makes that stand-in once, and returns the repository that has it."""
     repository = Repository(Reference.parse(f"{registry}/stand-ins/nvidia/pytorch"))
-    dockerfile = (shipped_built.root / "build/pytorch/cpu/Dockerfile").read_text()
-    cpu_base = re.search(r"^FROM (\S+)", dockerfile, re.MULTILINE)[1]
 
     @cache
     def publish(version):

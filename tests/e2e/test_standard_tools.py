@@ -9,9 +9,11 @@ import uuid
 
 import pytest
 
+from tests.support.hosted import ReferrersApi, immutable_tags
 from tests.support.keys import offline_signing
+from tests.support.packages import git
 from tests.support.programs import conda
-from tests.support.proxy import HANG_UP, ReferrersApi, immutable_tags, proxy_before
+from tests.support.proxy import HANG_UP, proxy_before
 from tests.support.released import extract_release
 from tests.support.small_base import pass_tests, remove_images, small_base  # noqa: F401
 from tests.support.tiny_images import certificate_of, push, tiny_image
@@ -51,6 +53,7 @@ def programs():
 
 @pytest.fixture(scope="module")
 def keys(programs, tmp_path_factory):
+    """The programs are installed first, because nothing can be downloaded afterwards."""
     with offline_signing(tmp_path_factory.mktemp("keys"), "ours", "theirs") as folder:
         yield folder
 
@@ -132,7 +135,7 @@ def test_a_key_vouches_only_for_the_level_that_it_signed(registry, cosign, ours,
     assert [len(cosign(reference, kind)) for kind in (PREDICATE_TYPE, CPU, GPU)] == [2, 1, 1]
 
 
-def test_nothing_is_attached_before_the_release_tag_and_all_before_the_alias(registry, proxy, ours):
+def test_nothing_is_attached_before_the_release_tag_and_all_before_the_alias(proxy, ours):
     """A push can die after any of its writes, so their order is what it can leave behind."""
     app, written = app_at(proxy.host), []
     image = tiny_image(app)
@@ -153,7 +156,7 @@ def test_nothing_is_attached_before_the_release_tag_and_all_before_the_alias(reg
 
 
 @pytest.mark.full
-def test_a_push_that_dies_at_any_write_is_completed(registry, proxy, cosign, ours, monkeypatch):
+def test_a_push_that_dies_at_any_write_is_completed(proxy, cosign, ours, monkeypatch):
     def die_at(number):
         def habit(request):
             if request.written_tag:
@@ -164,7 +167,7 @@ def test_a_push_that_dies_at_any_write_is_completed(registry, proxy, cosign, our
         return habit
 
     monkeypatch.setattr(connection, "PAUSES", ())
-    for number in range(9):  # certificate, release, four attachments, two lists, alias
+    for number in range(10):  # order, certificate, release, four attachments, two lists, alias
         app = app_at(proxy.host)
         proxy.habit = lambda request: None
         image, proxy.habit = tiny_image(app), die_at(number)
@@ -174,6 +177,7 @@ def test_a_push_that_dies_at_any_write_is_completed(registry, proxy, cosign, our
         by_digest = app.reference.with_digest(image.manifest.digest)
         assert Listing(app.tags()).releases or not cosign(by_digest)
         push(app, image, key=ours)
+        assert app.digest("cpu") == by_digest.digest
         assert len(cosign(by_digest, PREDICATE_TYPE)) == 1
         assert len(app.manifest(referrers.attestation_tag(by_digest.digest)).data["layers"]) == 4
 
@@ -222,16 +226,12 @@ def test_provenance_of_a_real_build_and_a_fresh_runner_restores_it(
     repository_of,
     small_base,  # noqa: F811
 ):
-    def git(*arguments):
-        identity = ["-c", "user.name=Test", "-c", "user.email=test@example.com"]
-        return run("git", "-C", kiln.root, *identity, *arguments).stdout.strip()
-
     name = f"provenance-{uuid.uuid4().hex[:8]}"
     kiln.spec(f"base: {small_base}\ncertify: cpu\nsteps: [env: {{NAME: {name}}}]", name)
     kiln.write(".gitignore", "build")
     kiln("lock")
     for command in ("init", "remote add origin https://example.com/x.git", "add .", "commit -m x"):
-        git(*command.split())
+        git(kiln.root, *command.split())
     kiln.env |= {
         "TORCHKILN_SIGNING_KEY": str(keys / "ours.key"),
         "GITHUB_SERVER_URL": "https://example.com",
@@ -254,7 +254,11 @@ def test_provenance_of_a_real_build_and_a_fresh_runner_restores_it(
     lock = f"images/{name}/default.lock.json"
     assert build["externalParameters"]["image"] == f"{name}:default"
     assert [tuple(each.values()) for each in build["resolvedDependencies"]] == [
-        ({"gitCommit": git("rev-parse", "HEAD")}, "source", "git+https://example.com/x.git"),
+        (
+            {"gitCommit": git(kiln.root, "rev-parse", "HEAD")},
+            "source",
+            "git+https://example.com/x.git",
+        ),
         ({"sha256": kiln.lock(name).base.digest[7:]}, "base", small_base),
         ({"sha256": hash_file(kiln.root / lock)}, "lock", lock),
     ]

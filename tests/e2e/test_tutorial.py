@@ -8,7 +8,7 @@ import pytest
 from huggingface_hub import snapshot_download
 
 from tests.e2e.test_training import CHAT_MODEL, FILES
-from tests.support.programs import conda
+from tests.support.keys import signing_programs
 from tests.support.workspace import PROGRAMS, REPOSITORY
 
 pytestmark = pytest.mark.full
@@ -21,8 +21,7 @@ def test_it_goes_from_init_to_a_model_that_answers(kiln, tmp_path):
     # A container here may not reach the hub, so it is lent the host's copy of the model.
     snapshot_download(CHAT_MODEL, allow_patterns=FILES, cache_dir=tmp_path)
     lend = f"echo 'docker: {{env: {{HF_HUB_OFFLINE: 1, HF_HUB_CACHE: /hub}}, mounts: [\"{tmp_path}:/hub\"]}}' >> torchkiln.yaml\n"
-    cosign = conda("trust", ["cosign=3", "syft=1"])
-    path = f"{PROGRAMS}:{os.environ['PATH']}:{cosign}"
+    path = f"{PROGRAMS}:{os.environ['PATH']}:{signing_programs()}"
 
     done = subprocess.run(
         ["bash", "-e", "-c", "".join([blocks[0], lend, *blocks[1:]])],

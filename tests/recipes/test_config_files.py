@@ -1,4 +1,4 @@
-"""Options from a file, from the library and from a record, and the estimate of memory."""
+"""Options from a file, from the library and from a record."""
 
 import argparse
 from dataclasses import replace
@@ -6,9 +6,8 @@ from dataclasses import replace
 import pytest
 
 from recipes.cli import library
-from recipes.cli.train import config_file, estimate, options
+from recipes.cli.train import config_file, options
 from recipes.cli.train.config import Config, from_values
-from recipes.cli.train.estimate import GIB, Hardware, Size
 from recipes.errors import BadInput
 
 FILE = """# Ours.
@@ -120,55 +119,3 @@ def start(done, steps, **config):
 )
 def test_a_record_is_repeated_in_the_stretches_that_made_its_weights(starts, overrides, expected):
     assert options.stretches({"starts": starts}, overrides) == expected
-
-
-LLAMA_70B = Size(70_553_706_496, 70_553_706_496, 2_101_354_496, 80, 8192, 28672, 128256)
-LLAMA_8B = Size(8_030_261_248, 8_030_261_248, 1_050_677_248, 32, 4096, 14336, 128256)
-ON_H100 = Hardware(8, 2000 * GIB, 80 * GIB)
-RUN = Config(device="cuda", ranks=8, strategy="ddp", precision="bf16", sequence_length=2048)
-
-
-@pytest.mark.parametrize(
-    ("strategy", "bytes_a_parameter"),
-    [("ddp", 16), ("zero", 9), ("deepspeed2", 5.5), ("fsdp", 2), ("hybrid", 4)],
-)
-def test_the_state_is_divided_as_the_strategy_divides_it(strategy, bytes_a_parameter):
-    need = estimate.needs(LLAMA_8B, replace(RUN, strategy=strategy), 8)["GPU"]
-
-    assert need.least == bytes_a_parameter * LLAMA_8B.parameters
-
-
-@pytest.mark.parametrize(
-    ("size", "advice"),
-    [(LLAMA_8B, "--strategy fsdp --accumulation 1 would fit"), (LLAMA_70B, "With 32, each")],
-)
-def test_a_run_that_cannot_fit_is_told_what_would(size, advice):
-    with pytest.raises(BadInput, match=f"it cannot fit. .*{advice}"):
-        estimate.require_room(size, RUN, ON_H100)
-
-
-def test_a_run_that_only_may_not_fit_is_warned_and_starts():
-    run = replace(RUN, strategy="fsdp", batch_size=64)
-
-    estimate.require_room(LLAMA_8B, run, ON_H100)
-
-    assert "may not fit. --strategy fsdp --accumulation 8" in estimate.describe(
-        LLAMA_8B, run, ON_H100
-    )
-
-
-def test_a_dry_run_sizes_a_model_that_could_never_be_built_here(command, tiny, tmp_path):
-    (tmp_path / "70b.json").write_text(
-        '{"model_type": "llama", "hidden_size": 8192, "intermediate_size": 28672, "vocab_size": '
-        '128256, "num_hidden_layers": 80, "num_attention_heads": 64, "num_key_value_heads": 8}'
-    )
-    words = ["train", "--model", tmp_path / "70b.json", "--tokenizer", tiny, "--dry-run"]
-
-    status, said = command(
-        *words, "--gpu-memory=80", "--ranks=64", "--strategy=fsdp", "--out", tmp_path / "run"
-    )
-
-    assert (status, "fit" in said) == (0, False), said
-    assert f"{LLAMA_70B.parameters:,} parameters; fsdp on 64 x cuda in bf16" in said
-    assert "it cannot fit" in command(*words, "--device=cpu")[1]
-    assert not (tmp_path / "run").exists()

@@ -11,7 +11,7 @@ import pytest
 from recipes.cli.train.config import Config
 from recipes.cli.train.data.rows import read_rows
 
-SORTING = ["--task=classification"]
+CLASSES = ["--task=classification"]
 USER, ANSWER = {"role": "user", "content": "a film"}, {"role": "assistant", "content": "fine"}
 MARKDOWN = "# a film\n\ngreat\nfine\n\n\n- dull\n"
 OPEN_QUOTE = 'text\tlabel\n"a film\tx\ndull\ty\nfine"\tx\nweak\ty\n'
@@ -36,7 +36,7 @@ def prepare(command, tiny, tmp_path):
             (tmp_path / name).write_text(content)
         if "--task=sft" in options:
             options = ("--chat-template", tiny / "chat.jinja", *options)
-        model = tiny / ("bert.json" if SORTING[0] in options else "llama.json")
+        model = tiny / ("bert.json" if CLASSES[0] in options else "llama.json")
         arguments = ["--model", model, "--data", tmp_path / name, "--out", tmp_path / "out"]
         return command("prepare", *arguments, *options)
 
@@ -109,7 +109,9 @@ def test_a_folder_that_is_not_all_training_data_is_refused(prepare, tmp_path, na
 def test_a_zstandard_file_that_is_cut_short_is_refused(prepare, tmp_path):
     (tmp_path / "a.jsonl.zst").write_bytes(SAVED["a.jsonl.zst"][:-4])
 
-    assert "cannot be read" in prepare("a.jsonl.zst", None)[1]
+    status, said = prepare("a.jsonl.zst", None)
+
+    assert (status, "cannot be read" in said) == (2, True), said
 
 
 SFT = ["--task=sft"]
@@ -121,22 +123,22 @@ SHOWN = {
     ),
     "an end token": ("a.txt", "a film [eos]\n", [], ": a[[film [eos]]]\n"),
     "both tokens": (
-        *("a.jsonl", lines({"text": "[cls] fine [eos]", "label": 1}), SORTING),
+        *("a.jsonl", lines({"text": "[cls] fine [eos]", "label": 1}), CLASSES),
         ": [cls] fine [eos] [[1]]",
     ),
     "cut": (
-        *("a.csv", f"text,label\n{'fine ' * 14},x\n{'fine ' * 15},y\n", SORTING),
+        *("a.csv", f"text,label\n{'fine ' * 14},x\n{'fine ' * 15},y\n", CLASSES),
         "1 cut at --sequence-length",
     ),
-    "quotes as text": ("a.tsv", OPEN_QUOTE, [*SORTING, "--quotes=text"], "4 rows read"),
-    "quotes as such": ("a.tsv", OPEN_QUOTE, [*SORTING, "--quotes=csv"], "2 rows read"),
+    "quotes as text": ("a.tsv", OPEN_QUOTE, [*CLASSES, "--quotes=text"], "4 rows read"),
+    "quotes as such": ("a.tsv", OPEN_QUOTE, [*CLASSES, "--quotes=csv"], "2 rows read"),
     "a pair": (
-        *("a.csv", "p,h,label\na film,dull,x\n", [*SORTING, "--text-column=p", "--text-column=h"]),
+        *("a.csv", "p,h,label\na film,dull,x\n", [*CLASSES, "--text-column=p", "--text-column=h"]),
         "[cls] a film [eos] dull [eos] [[x]]",
     ),
-    "odd classes": ("a.jsonl", labelled(0, 1, -1), [*SORTING, "--plain-labels"], "3 rows read"),
-    "plus and minus one": ("a.jsonl", labelled(1, -1), SORTING, "2 rows read"),
-    "a comma in a class": ("a.jsonl", labelled("Rome, Italy", "Rome"), SORTING, "2 rows read"),
+    "odd classes": ("a.jsonl", labelled(0, 1, -1), [*CLASSES, "--plain-labels"], "3 rows read"),
+    "plus and minus one": ("a.jsonl", labelled(1, -1), CLASSES, "2 rows read"),
+    "a comma in a class": ("a.jsonl", labelled("Rome, Italy", "Rome"), CLASSES, "2 rows read"),
     "a chat": ("a.jsonl", lines({"messages": [USER, ANSWER]}), SFT, "[mask][[fine [eos]]]"),
     "a chat in a cell": (
         *("a.csv", 'messages\n"{}"\n'.format(json.dumps([USER, ANSWER]).replace('"', '""')), SFT),
@@ -174,16 +176,16 @@ def test_a_run_shows_how_it_read_the_data(prepare, name):
 
 REPR = f'messages\n"{[USER, ANSWER]}"\n'
 REFUSED = [
-    ("a.tsv", OPEN_QUOTE, SORTING, "a.tsv:2: the quote that opens here closes 2 lines later"),
-    ("a.tsv", 'text\tlabel\n"a" film\tx\n', SORTING, "give --quotes text"),
+    ("a.tsv", OPEN_QUOTE, CLASSES, "a.tsv:2: the quote that opens here closes 2 lines later"),
+    ("a.tsv", 'text\tlabel\n"a" film\tx\n', CLASSES, "give --quotes text"),
     ("a.jsonl", lines({"messages": [USER]}), [], "these chats, use --task sft"),
     ("a.jsonl", lines({"prompt": "a", "completion": "b"}), [], "chats, use --task sft"),
     ("a.jsonl", lines({"messages": [USER]}), ["--text-column=messages"], "the text is a chat"),
     ("a.csv", REPR, ["--text-column=messages"], "a.csv:2: the text is a Python repr of a chat"),
     ("a.csv", REPR, SFT, "is a Python repr of a chat"),
-    ("a.jsonl", labelled("a,b", "a", "b"), SORTING, "a.jsonl:1: the label 'a,b' lists several"),
-    ("a.jsonl", labelled(5.0, 4.8), SORTING, "a.jsonl:2: the label '4.8' is a score"),
-    ("a.jsonl", labelled(0, 1, -1), SORTING, "a.jsonl:3: the label '-1' usually marks"),
+    ("a.jsonl", labelled("a,b", "a", "b"), CLASSES, "a.jsonl:1: the label 'a,b' lists several"),
+    ("a.jsonl", labelled(5.0, 4.8), CLASSES, "a.jsonl:2: the label '4.8' is a score"),
+    ("a.jsonl", labelled(0, 1, -1), CLASSES, "a.jsonl:3: the label '-1' usually marks"),
     ("a.jsonl", lines({"messages": [{"from": "gpt"}]}), SFT, "a message has the keys from"),
     ("a.jsonl", lines({"messages": [USER | {"role": "AI"}]}), SFT, "the role 'AI' is not one of"),
     ("a.jsonl", lines({"messages": [USER | {"content": 4}]}), SFT, "content is 4, not a text"),
@@ -208,4 +210,6 @@ def test_an_unlabelled_row_of_a_class_label_is_refused(prepare, tmp_path):
     rows = {"text": ["fine", "dull"], "label": [1, -1]}
     datasets.Dataset.from_dict(rows, datasets.Features(features)).to_parquet(tmp_path / "a.parquet")
 
-    assert "a.parquet:2: the label -1 is none of" in prepare("a.parquet", None, *SORTING)[1]
+    status, said = prepare("a.parquet", None, *CLASSES)
+
+    assert (status, "a.parquet:2: the label -1 is none of" in said) == (2, True), said

@@ -59,7 +59,7 @@ def outcomes(cli, root, tiny, chats, reviews):
     chat = {"task": "sft", "data": chats, "eval_data": chats, "batch_size": 12}
     chat |= {"chat_template": tiny / "chat.jinja"}
     lora = chat | {"lora_rank": 2, "decay_norms": False}
-    sorting = {"model": root / "bert", "task": "classification"}
+    classifier = {"model": root / "bert", "task": "classification"}
     experts = {"model": root / "mixtral", "strategy": "fsdp"}
     jobs = {
         "chat-alone": chat | ALONE,
@@ -67,8 +67,8 @@ def outcomes(cli, root, tiny, chats, reviews):
         "lora-alone": lora | ALONE,
         "adapter": lora | {"strategy": "fsdp", "lora_export": "adapter"},
         "half": lora | {"strategy": "fsdp", "export_dtype": "bf16", "shard_bytes": 1},
-        "sorting-merged": sorting | {"lora_rank": 2, "strategy": "fsdp", "shard_bytes": 1},
-        "sorting-adapter": sorting | {"lora_rank": 2, "lora_export": "adapter"},
+        "classifier-merged": classifier | {"lora_rank": 2, "strategy": "fsdp", "shard_bytes": 1},
+        "classifier-adapter": classifier | {"lora_rank": 2, "lora_export": "adapter"},
         "experts": experts,
         "balanced": experts | {"balancing_loss": 1.0},
         "experts-lora": experts | {"lora_rank": 2, "eval_data": reviews, "shard_bytes": 1},
@@ -76,7 +76,7 @@ def outcomes(cli, root, tiny, chats, reviews):
         "spared-stopped": {"decay_norms": False, "weight_decay": 5, "strategy": "fsdp1"}
         | {"stop_at": 3, "out": root / "spared"},
         "spared": {"decay_norms": False, "weight_decay": 5, "strategy": "fsdp1"},
-        "pairs": sorting | {"data": root / "pairs.parquet", "text_column": ["first", "second"]},
+        "pairs": classifier | {"data": root / "pairs.parquet", "text_column": ["first", "second"]},
     }
     for first, second in LORA_RELAYS:
         jobs[f"lora-{first}-stopped"] = lora | {"strategy": first, "stop_at": 3, "packing": True}
@@ -89,7 +89,7 @@ def outcomes(cli, root, tiny, chats, reviews):
         jobs[f"{kind}-{saved}-{strategy}"] = model | {"strategy": strategy, "shard_bytes": 1}
     for name in library.recipes():
         options = config_file.read(name) | {"sequence_length": 16, "batch_size": 4, "steps": 2}
-        own = {"sft": chat, "classification": sorting}.get(options["task"], {})
+        own = {"sft": chat, "classification": classifier}.get(options["task"], {})
         jobs[f"library-{name}"] = options | {"model": root / "llama", "accumulation": 2} | own
     shutil.copytree(root / "llama", root / "changing")
     jobs |= {
@@ -145,7 +145,7 @@ def test_lora_resumes_from_a_checkpoint_of_the_adapter_alone(cli, root, outcomes
     ("merged", "adapter", "kind", "head"),
     [
         ("lora-alone", "adapter", "llama", "AutoModelForCausalLM"),
-        ("sorting-merged", "sorting-adapter", "bert", "AutoModelForSequenceClassification"),
+        ("classifier-merged", "classifier-adapter", "bert", "AutoModelForSequenceClassification"),
     ],
 )
 def test_the_merged_model_answers_as_the_adapter_does(root, outcomes, merged, adapter, kind, head):

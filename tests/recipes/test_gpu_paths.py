@@ -11,7 +11,6 @@ import torch
 
 from recipes import NotRun
 from recipes.builtin import chunked_loss, speed, transfers
-from recipes.machine import cudnn_version
 from recipes.models import transformer
 from recipes.models.chunk_kernels import CpuKernels, Kernels
 from recipes.ranks.world import World
@@ -96,11 +95,6 @@ def test_fp8_layers_take_any_number_of_tokens(tokens):
     assert isinstance(converted.blocks()[0].attention.query, BlockScaledLinear)
     for ours, theirs in zip(converted.parameters(), plain.parameters(), strict=True):
         torch.testing.assert_close(ours.grad, theirs.grad, rtol=1e-4, atol=1e-4)
-
-
-@pytest.mark.parametrize(("packed", "dotted"), [(92400, "9.24.0"), (8907, "8.9.7")])
-def test_cudnns_version_is_dotted(packed, dotted):
-    assert cudnn_version(packed) == dotted
 
 
 @pytest.mark.parametrize(

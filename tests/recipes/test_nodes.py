@@ -17,6 +17,7 @@ from recipes.ranks.links import NodeFailure
 from recipes.ranks.node_group import NodeGroup
 from recipes.ranks.nodes import Nodes, nodes_from_environment
 from recipes.suite import alike
+from tests.support.servers import free_ports
 
 pytestmark = pytest.mark.slow
 
@@ -26,18 +27,13 @@ PET = {"PET_NNODES": "2", "PET_NODE_RANK": "1", "PET_MASTER_ADDR": "127.0.0.1"}
 
 @pytest.fixture
 def port():
-    return free_port()
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    return free_ports(1)[0]
 
 
 @contextmanager
 def started(cli, *arguments, env=None, numbers=(0, 1), own=None):
     """`own` gives more variables to single nodes."""
-    common = PET | {"PET_MASTER_PORT": free_port(), "PET_NPROC_PER_NODE": 1} | (env or {})
+    common = PET | {"PET_MASTER_PORT": free_ports(1)[0], "PET_NPROC_PER_NODE": 1} | (env or {})
     with ExitStack() as stack:
         nodes = []
         for number in numbers:
@@ -151,11 +147,9 @@ def test_nodes_with_other_gpus_are_told_apart():
     )
 
 
-def meet(port, numbers, count=3):
+def meet(port, numbers):
     with ThreadPoolExecutor(len(numbers)) as pool:
-        return list(
-            pool.map(NodeGroup, [Nodes(count, n, 1, "127.0.0.1", port, 60) for n in numbers])
-        )
+        return list(pool.map(NodeGroup, [Nodes(3, n, 1, "127.0.0.1", port, 60) for n in numbers]))
 
 
 def test_others_leave_only_after_node_0_and_with_its_status(port):
@@ -233,7 +227,7 @@ def test_training_starts_a_rank_on_each_node(cli, training, tmp_path):
 
 
 def test_training_refuses_a_folder_that_is_not_shared(cli, training, tmp_path):
-    port = {"PET_MASTER_PORT": free_port()}
+    port = {"PET_MASTER_PORT": free_ports(1)[0]}
     with (
         started(cli, *training, "--out", tmp_path / "a", env=port, numbers=[0]) as first,
         started(cli, *training, "--out", tmp_path / "b", env=port, numbers=[1]) as second,

@@ -133,14 +133,22 @@ def test_labels_mean_the_same_in_every_shard(prepare, tmp_path, rows):
 
 
 def test_a_folder_that_holds_anything_else_is_left_alone(prepare, corpus, tmp_path):
+    def contents():
+        return {file: file.read_bytes() for file in tmp_path.glob("out/**/*") if file.is_file()}
+
+    def refusal(*options):
+        before, (status, said) = contents(), prepare(*options)
+        assert (status, contents()) == (2, before)
+        return said
+
     prepare()
 
-    assert "was prepared with another packing" in prepare("--packing")[1]
+    assert "was prepared with another packing" in refusal("--packing")
     corpus.write_text(corpus.read_text().replace("dull", "fine"))
-    assert "was prepared with other or older files" in prepare()[1]
+    assert "was prepared with other or older files" in refusal()
     shutil.rmtree(tmp_path / "out/shards")
     (tmp_path / "out" / store.PLAN).write_text("{}")
-    assert "holds other files" in prepare()[1]
+    assert "holds other files" in refusal()
 
 
 def test_a_run_must_agree_with_its_prepared_data(prepare, tiny, tmp_path, tokenizer):

@@ -17,10 +17,9 @@ import pytest
 import torch
 
 import recipes
+from tests.support.released import extract_release
 
 ROOT = Path(__file__).parents[2]
-PINNED = "c960c9c"
-"""People have copied this commit's built-in recipes, and started runs with its trainer."""
 
 # By module: each name, and after a dot each method or property, that those recipes use.
 NAMES = {
@@ -142,13 +141,8 @@ def test_recipes_keep_their_names(cli):
 
 @pytest.fixture(scope="module")
 def pinned(tmp_path_factory):
-    """The folder `recipes` as the pinned commit has it."""
-    archive = subprocess.run(["git", "archive", PINNED, "recipes"], cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        pytest.skip(f"this checkout lacks commit {PINNED}: run `git fetch --unshallow`")
-    folder = tmp_path_factory.mktemp("pinned")
-    subprocess.run(["tar", "x"], cwd=folder, input=archive.stdout, check=True)
-    return folder / "recipes"
+    """People have copied the release's built-in recipes, and started runs with its trainer."""
+    return extract_release(tmp_path_factory.mktemp("release")).folder / "recipes"
 
 
 def test_copied_recipes_import_and_their_calls_fit(pinned):

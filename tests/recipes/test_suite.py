@@ -31,6 +31,7 @@ def test_the_rest_are_listed_once_with_a_reason(suite):
     names = [check["name"] for check in suite.results["checks"]]
 
     assert sorted(names) == sorted(recipe.name for recipe in RECIPES)
+    assert all(one["message"] for one in suite.checks.values() if one["status"] == "not-run")
     assert suite.checks["cudnn"]["status"] == "not-run"
     assert suite.checks["cudnn"]["message"] == "needs a GPU, and torch sees none"
     assert suite.checks["deepspeed1"]["message"] == "deepspeed is not installed"

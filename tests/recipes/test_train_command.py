@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import signal
-import socket
 import sys
 from pathlib import Path
 
@@ -16,6 +15,7 @@ from recipes.cli.train.config import Config
 from recipes.cli.train.placement import place
 from recipes.errors import BadInput
 from recipes.ranks.cluster import rank_variables
+from tests.support.servers import free_ports
 
 STEPS = 60
 TORCHRUN = (
@@ -30,11 +30,6 @@ IMAGE = {
     "TORCHKILN_INPUTS": "abc",
     "TORCHKILN_IMAGE_REF": "r@sha256:1",
 }
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def srun_task(number, port=None):
@@ -67,7 +62,7 @@ def run(cli, tmp_path_factory, tiny, reviews):
     with metrics.open("a") as file:  # As a kill leaves it: a step too far, and half a line.
         file.write(json.dumps({"kind": "train", "step": saved + 1, "loss": -1}) + '\n{"kind": "tr')
 
-    torchrun = (*TORCHRUN, f"--master-port={free_port()}")
+    torchrun = (*TORCHRUN, f"--master-port={free_ports(1)[0]}")
     second = cli(*arguments, "--profile", python=torchrun, env=IMAGE)
 
     assert second.returncode == 0, second.stderr
@@ -84,7 +79,10 @@ def test_record_names_image_config_seed_and_data(run, reviews):
 
 
 def test_srun_tasks_repeat_the_run_from_its_record(cli, run, tmp_path):
-    arguments, port = ["train", "--from-record", run / "run.json", "--out", tmp_path], free_port()
+    arguments, port = (
+        ["train", "--from-record", run / "run.json", "--out", tmp_path],
+        free_ports(1)[0],
+    )
 
     with cli.start(*arguments, env=srun_task(1, port)) as second:
         first = cli(*arguments, env=srun_task(0, port))
@@ -96,7 +94,7 @@ def test_srun_tasks_repeat_the_run_from_its_record(cli, run, tmp_path):
 
 
 def test_a_finished_rank_is_not_failed_by_an_abort_in_teardown(cli, tiny, reviews, tmp_path):
-    rank = {"RANK": 0, "WORLD_SIZE": 1, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    rank = {"RANK": 0, "WORLD_SIZE": 1, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_ports(1)[0]}
     aborting = cli.at_start_up(Path(__file__).parent / "sabotage/teardown.py")
     arguments = ["--model", tiny / "gpt2.json", "--data", reviews, "--out", tmp_path]
 

@@ -55,7 +55,7 @@ def outcomes(cli, root, tiny, reviews):
     base = {"model": tiny / "llama.json", "data": reviews, "eval_data": reviews, "batch_size": 6}
     base |= {"steps": 8, "learning_rate": 3e-3, "warmup": 2, "schedule": "cosine", "eval_every": 3}
     bert = {"model": tiny / "bert.json"}
-    sorting = bert | {"task": "classification", "steps": None, "epochs": 6, "eval_every": 0}
+    classifier = bert | {"task": "classification", "steps": None, "epochs": 6, "eval_every": 0}
     dropout = {"model": tiny / "gpt2.json", "strategy": "fsdp", "precision": "fp16"}
     frugal = {"accumulation": 2, "activation_checkpointing": True}
     capped = {"model": tiny / "gemma2.json"}
@@ -69,15 +69,15 @@ def outcomes(cli, root, tiny, reviews):
     jobs |= {
         "masked-reference": bert | {"task": "masked-lm"} | PLAIN,
         "masked": bert | {"task": "masked-lm", "strategy": "fsdp"} | frugal,
-        "sorting-reference": sorting | {"strategy": "single"},
-        "sorting": sorting | {"strategy": "ddp", "accumulation": 3},
+        "classifier-reference": classifier | {"strategy": "single"},
+        "classifier": classifier | {"strategy": "ddp", "accumulation": 3},
         "from-folder": {"model": root / "reference" / "export", "learning_rate": 0, "steps": 1},
         "dropout-reference": dropout,
         "dropout-stopped": dropout | {"stop_at": 3, "out": root / "dropout"},
         "dropout": dropout,
         "finished": {"strategy": "single", "out": root / "reference"},
         "bad-row": {"data": root / "bad.csv"},
-        "new-label": sorting | {"eval_data": root / "new.csv"},
+        "new-label": classifier | {"eval_data": root / "new.csv"},
         "other-data": {"data": root / "new.csv", "out": root / "ddp"},
         "other-batch": {"batch_size": 8, "out": root / "ddp"},
         "small-batch": {"accumulation": 4},
@@ -128,7 +128,7 @@ def test_mixed_precision_tracks_fp32(cli, root, outcomes, strategy, precision):
         assert ours != pytest.approx(exact, rel=1e-6)
 
 
-@pytest.mark.parametrize("name", ["masked", "sorting"])
+@pytest.mark.parametrize("name", ["masked", "classifier"])
 def test_ranks_with_unequal_targets_match_one_process(cli, root, outcomes, name):
     assert outcomes[name] == [0, 0]
     assert cli.metric(root / name) == pytest.approx(
@@ -151,13 +151,13 @@ def test_schedule_warms_up_then_follows_a_cosine(cli, root, outcomes):
 
 
 def test_exported_classifier_answers_in_words(cli, root, outcomes):
-    classify = transformers.pipeline("text-classification", str(root / "sorting" / "export"))
+    classify = transformers.pipeline("text-classification", str(root / "classifier" / "export"))
 
     answers = classify(["a lovely fine film", "a dull film"])
 
     assert [answer["label"] for answer in answers] == ["positive", "negative"]
-    assert cli.metric(root / "sorting", "accuracy", "eval") == [1.0]
-    assert len(cli.metric(root / "sorting")) == 6 * math.ceil(62 / 6)
+    assert cli.metric(root / "classifier", "accuracy", "eval") == [1.0]
+    assert len(cli.metric(root / "classifier")) == 6 * math.ceil(62 / 6)
 
 
 def test_evaluation_agrees_with_transformers_own_loss(cli, root, outcomes, reviews):

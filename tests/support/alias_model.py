@@ -19,7 +19,7 @@ class Mark:
 
 
 @dataclass
-class Site:
+class RepositoryModel:
     commits: dict[Build, int] = field(default_factory=dict)
     """Each release, with the last commit that shipped it."""
     marks: set[Mark] = field(default_factory=set)

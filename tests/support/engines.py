@@ -1,4 +1,4 @@
-"""Today's engines beside the machine's own. Each yields the variables that select it.
+"""Docker with the containerd store, and Podman. Each yields the variables that select it.
 
 Neither may touch the machine's firewall, routes or kernel settings, or reach a public registry.
 """
@@ -65,7 +65,7 @@ def short_folder():
 
 
 @contextmanager
-def serving(folder, name, env, command, ready):
+def running_daemon(folder, name, env, command, ready):
     (folder / name).mkdir(exist_ok=True)
     daemon = Daemon(name, folder / name)
     daemon.start(["env", *(f"{key}={value}" for key, value in env.items()), *command], ready)
@@ -105,8 +105,8 @@ def docker_with_containerd_store(registry):
             *(f"--pidfile={folder}/docker/pid", f"--host={address}", *LEAVE_THE_NETWORK_ALONE),
         ]
         with (
-            serving(folder, "containerd", env, containerd, socket.exists),
-            serving(folder, "docker", env, dockerd, lambda: responds(address)),
+            running_daemon(folder, "containerd", env, containerd, socket.exists),
+            running_daemon(folder, "docker", env, dockerd, lambda: responds(address)),
         ):
             yield env
 
@@ -164,7 +164,7 @@ def podman(registry):
             (folder / name).write_text(text)
             env[name] = str(folder / name)
         service = ["podman", "system", "service", "--time=0", address]
-        with serving(folder, "podman", env, service, lambda: responds(address)):
+        with running_daemon(folder, "podman", env, service, lambda: responds(address)):
             yield env | {"TORCHKILN_BUILD_NETWORK": "host"}
 
 

@@ -4,6 +4,9 @@ import json
 import uuid
 from urllib.parse import parse_qs, urlsplit
 
+from torchkiln.hashing import digest_of
+from torchkiln.registry.store import OCI_INDEX
+
 _LIMIT = b'{"errors": [{"message": "You have reached your pull rate limit."}]}'
 
 
@@ -84,3 +87,57 @@ class DockerHubPulls:
         if (answer := request.forward())[0] == 200:
             self.pulled.append(request.path.rpartition("/")[2])
         return answer
+
+
+class ReferrersApi:
+    """A habit: the API of distribution-spec 1.1, which no registry that the tests can start has."""
+
+    def __init__(self, page_size=100):
+        self.page_size, self.listed = page_size, {}
+
+    def __call__(self, request):
+        path, _, query = request.path.partition("?")
+        repository, kind, version = ["", "", *path.rsplit("/", 2)][-3:]
+        if kind == "referrers":
+            return self._page(path, self.listed.get((repository, version), {}), parse_qs(query))
+        if kind == "manifests" and request.command == "DELETE":
+            for entries in (v for key, v in self.listed.items() if key[0] == repository):
+                entries.pop(version, None)
+        if request.written_tag and "subject" in (data := json.loads(request.body)):
+            status, headers, body = request.forward()
+            subject, digest = data["subject"]["digest"], digest_of(request.body)
+            if status == 201:
+                self.listed.setdefault((repository, subject), {})[digest] = {
+                    "mediaType": data["mediaType"],
+                    "digest": digest,
+                    "size": len(request.body),
+                    "artifactType": data.get("artifactType") or data["config"]["mediaType"],
+                    "annotations": data.get("annotations", {}),
+                }
+            return status, headers | {"OCI-Subject": subject}, body
+        return None
+
+    def _page(self, path, entries, query):
+        start = int(query.get("start", [0])[0])
+        end, headers = start + self.page_size, {"Content-Type": OCI_INDEX}
+        if end < len(entries):
+            headers["Link"] = f'<{path}?start={end}>; rel="next"'
+        page = list(entries.values())[start:end]
+        index = {"schemaVersion": 2, "mediaType": OCI_INDEX, "manifests": page}
+        return 200, headers, json.dumps(index).encode()
+
+
+def immutable_tags():
+    """A habit: a tag that exists cannot be written again."""
+
+    def habit(request):
+        tag = request.written_tag
+        if not tag or tag.startswith("sha256:"):
+            return None
+        if request.path in written:
+            return 412, {}, b"the tag is immutable"
+        written.add(request.path)
+        return None
+
+    written = set()
+    return habit

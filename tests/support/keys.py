@@ -12,10 +12,14 @@ from tests.support.proxy import proxy_before
 PASSWORD = "password-of-the-key"
 
 
+def signing_programs():
+    return conda("trust", ["cosign=3", "syft=1"])
+
+
 @contextmanager
 def offline_signing(folder, *names):
     """Make NAME.key and NAME.pub. Whatever tries another host than loopback fails the tests."""
-    programs, attempts = conda("trust", ["cosign=3", "syft=1"]), []
+    programs, attempts = signing_programs(), []
 
     def refuse(request):
         attempts.append(request.path)

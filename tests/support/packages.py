@@ -5,12 +5,13 @@ import hashlib
 import io
 import subprocess
 import tarfile
-import threading
 import zipfile
 from contextlib import contextmanager
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+
+from tests.support.servers import serving_http
 
 # A backend within the source needs no index. Its wheel records how it was built.
 BACKEND = """
@@ -94,19 +95,20 @@ def write_tar(path, files):
     return path
 
 
+def git(folder, *arguments):
+    identity = ["-c", "user.name=Test", "-c", "user.email=test@example.invalid"]
+    command = ["git", *identity, *arguments]
+    return subprocess.check_output(command, cwd=folder, text=True, timeout=60).strip()
+
+
 def commit(folder, files):
     """Add a commit to the repository in `folder`, and return its id."""
-
-    def git(*arguments):
-        identity = ["-c", "user.name=Test", "-c", "user.email=test@example.invalid"]
-        return subprocess.check_output(["git", *identity, *arguments], cwd=folder, text=True)
-
     write_files(folder, files)
-    git("init", "--quiet", "--initial-branch=main")
-    git("add", ".")
-    git("commit", "--quiet", "--message=Change")
-    git("update-server-info")  # lets a plain web server serve it
-    return git("rev-parse", "HEAD").strip()
+    git(folder, "init", "--quiet", "--initial-branch=main")
+    git(folder, "add", ".")
+    git(folder, "commit", "--quiet", "--message=Change")
+    git(folder, "update-server-info")  # lets a plain web server serve it
+    return git(folder, "rev-parse", "HEAD")
 
 
 def sha256(path):
@@ -157,19 +159,9 @@ class _Handler(SimpleHTTPRequestHandler):
 
 
 @contextmanager
-def serving(server):
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    try:
-        yield f"http://127.0.0.1:{server.server_port}"
-    finally:
-        server.shutdown()
-        server.server_close()
-
-
-@contextmanager
 def serve_index(folder):
     folder.mkdir(parents=True, exist_ok=True)
     server = ThreadingHTTPServer(("127.0.0.1", 0), partial(_Handler, directory=folder))
-    with serving(server) as address:
+    with serving_http(server) as address:
         server.index = Index(folder, address)
         yield server.index

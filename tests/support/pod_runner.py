@@ -1,4 +1,4 @@
-"""Stands where a kubelet would, which cannot run here: it changes the kernel's settings.
+"""A stand-in for the kubelet, since a real one changes the kernel's settings.
 
 It runs each pod's own command in a container, with the pod's variables, user and volumes, reports
 its status, and serves its log to the API server.

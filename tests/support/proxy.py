@@ -1,18 +1,12 @@
 """A proxy on loopback that gives the real registry the habits and faults of hosted ones."""
 
 import http.client
-import json
-import ssl
-import subprocess
-import uuid
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import parse_qs
 
-from tests.support.packages import serving
-from tests.support.programs import from_debian
-from torchkiln.hashing import digest_of
-from torchkiln.registry.store import OCI_INDEX
+from tests.support.servers import serving_http
+from torchkiln.reference import Reference
+from torchkiln.registry import Repository
 
 HANG_UP = object()
 _PER_HOP = {"connection", "transfer-encoding", "date", "server"}
@@ -75,77 +69,9 @@ def proxy_before(registry, habit=lambda request: None, tls=None):
     server.host = f"127.0.0.1:{server.server_port}"
     if tls:
         server.socket = tls.wrap_socket(server.socket, server_side=True)
-    with serving(server):
+    with serving_http(server):
         yield server
 
 
-class ReferrersApi:
-    """A habit: the API of distribution-spec 1.1, which no registry that the tests can start has."""
-
-    def __init__(self, page_size=100):
-        self.page_size, self.listed = page_size, {}
-
-    def __call__(self, request):
-        path, _, query = request.path.partition("?")
-        repository, kind, version = ["", "", *path.rsplit("/", 2)][-3:]
-        if kind == "referrers":
-            return self._page(path, self.listed.get((repository, version), {}), parse_qs(query))
-        if kind == "manifests" and request.command == "DELETE":
-            for entries in (v for key, v in self.listed.items() if key[0] == repository):
-                entries.pop(version, None)
-        if request.written_tag and "subject" in (data := json.loads(request.body)):
-            status, headers, body = request.forward()
-            subject, digest = data["subject"]["digest"], digest_of(request.body)
-            if status == 201:
-                self.listed.setdefault((repository, subject), {})[digest] = {
-                    "mediaType": data["mediaType"],
-                    "digest": digest,
-                    "size": len(request.body),
-                    "artifactType": data.get("artifactType") or data["config"]["mediaType"],
-                    "annotations": data.get("annotations", {}),
-                }
-            return status, headers | {"OCI-Subject": subject}, body
-        return None
-
-    def _page(self, path, entries, query):
-        start = int(query.get("start", [0])[0])
-        end, headers = start + self.page_size, {"Content-Type": OCI_INDEX}
-        if end < len(entries):
-            headers["Link"] = f'<{path}?start={end}>; rel="next"'
-        page = list(entries.values())[start:end]
-        index = {"schemaVersion": 2, "mediaType": OCI_INDEX, "manifests": page}
-        return 200, headers, json.dumps(index).encode()
-
-
-def immutable_tags():
-    """A habit: a tag that exists cannot be written again."""
-
-    def habit(request):
-        tag = request.written_tag
-        if not tag or tag.startswith("sha256:"):
-            return None
-        if request.path in written:
-            return 412, {}, b"the tag is immutable"
-        written.add(request.path)
-        return None
-
-    written = set()
-    return habit
-
-
-def private_ca(folder):
-    """A CA's file, and a server's TLS context with a certificate from it for 127.0.0.1."""
-
-    def issue(name, *options):
-        key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1", "-nodes"]
-        subject = f"/CN={name} {uuid.uuid4().hex}"  # OpenSSL looks a CA up by its name
-        files = ["-keyout", f"{name}.key", "-out", f"{name}.crt", "-subj", subject]
-        command = [from_debian("openssl"), "req", "-x509", *key, *files, *options]
-        subprocess.run(command, cwd=folder, check=True, capture_output=True, timeout=60)
-
-    issue("ca", "-addext", "keyUsage=keyCertSign")
-    leaf = ["-addext", "subjectAltName=IP:127.0.0.1", "-addext", "basicConstraints=CA:FALSE"]
-    issue("server", "-CA", "ca.crt", "-CAkey", "ca.key", *leaf)
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(folder / "server.crt", folder / "server.key")
-    return folder / "ca.crt", context
+def behind(proxy, repository):
+    return Repository(Reference(proxy.host, repository.reference.repository))

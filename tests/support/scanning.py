@@ -14,7 +14,7 @@ URLLIB3 = listing({"urllib3": "1.26.5"})
 ONE = advisory("GHSA-1", affects("urllib3", "1.26.19"), aliases=["CVE-2026-1"])
 
 
-class Site:
+class ScanningSite:
     def __init__(self, folder):
         self.folder, self.database = folder, folder / "osv"
 
@@ -37,4 +37,4 @@ class Site:
 @pytest.fixture
 def site(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", path_with_scanner())
-    return Site(tmp_path)
+    return ScanningSite(tmp_path)

@@ -1,7 +1,8 @@
-"""Starts the servers of a test cluster, and waits for things to happen in it."""
+"""Starts servers on loopback, and waits for things to happen on them."""
 
 import socket
 import subprocess
+import threading
 import time
 from contextlib import ExitStack, contextmanager
 
@@ -37,3 +38,13 @@ def serving(log, *command, env=None):
         except subprocess.TimeoutExpired:
             server.kill()
             server.wait()
+
+
+@contextmanager
+def serving_http(server):
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    try:
+        yield f"http://127.0.0.1:{server.server_port}"
+    finally:
+        server.shutdown()
+        server.server_close()

@@ -14,7 +14,8 @@ from contextlib import contextmanager
 import pytest
 
 from tests.support.programs import from_debian
-from tests.support.proxy import private_ca, proxy_before
+from tests.support.proxy import proxy_before
+from tests.support.tls import private_ca
 from torchkiln.hashing import canonical_json
 
 ISSUER = "https://issuer.test"

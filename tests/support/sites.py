@@ -34,7 +34,7 @@ class DockerSite:
 
 
 @dataclass
-class Site:
+class LaunchSite:
     on: str
     cluster: object
     kiln: Kiln

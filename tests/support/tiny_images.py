@@ -10,6 +10,8 @@ from datetime import UTC, datetime, timedelta
 from tests.support.results import certificate_on
 from torchkiln.formats.results import Packages
 from torchkiln.hashing import digest_of
+from torchkiln.publish.copying import Copier
+from torchkiln.publish.mirror import Mirror
 from torchkiln.publish.release import write_release
 from torchkiln.publish.tags import candidate_tag
 from torchkiln.registry import Manifest
@@ -84,3 +86,11 @@ def snapshot(store):
     """The digest under each tag, candidates aside."""
     tags = (tag for tag in store.tags() if not tag.startswith("candidate-"))
     return {tag: store.manifest(tag).digest for tag in tags}
+
+
+def mirror(source, target, wanted=None, current=False):
+    return Mirror(source, target, Copier()).copy(wanted, current=current, aliases=True)
+
+
+def digests(*releases):
+    return [each.digest for each in releases]

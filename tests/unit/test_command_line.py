@@ -51,3 +51,35 @@ def test_a_broken_lock_is_reported_and_kept(two_images):
         in two_images("status", status=2).err
     )
     assert lock.read_text() == "<<<<<<< HEAD"
+
+
+CALLS = {
+    "by keyword": "@task\ndef mine(c): render(c, image=['one'])",
+    "by position": "@task\ndef mine(c): render(c, ['one'])",
+    "with one name": "@task\ndef mine(c): render(c, image='one', jobs=2)",
+    "in pre": "@task(pre=[call(render, image=['one'])])\ndef mine(c): pass",
+}
+
+
+@pytest.mark.parametrize("source", CALLS.values(), ids=CALLS)
+def test_a_task_of_the_workspace_calls_ours_on_the_images_that_it_names(kiln, source):
+    kiln.spec("base: cpu", "one"), kiln.spec("base: cpu", "two")
+    kiln("init")
+    with (kiln.root / "tasks.py").open("a") as file:
+        file.write(f"from invoke import call, task\nrender = namespace['render']\n{source}\n")
+        file.write("namespace.add_task(mine)\n")
+    kiln.program = "invoke"
+    one, two = (f"build/{name}/default/Dockerfile" for name in ("one", "two"))
+    assert kiln("mine").out.split() == [one]
+    assert kiln("mine", "render", "--image", "two").out.split() == [one, two]
+
+
+def test_a_call_that_names_no_image_takes_those_of_the_chain(kiln):
+    kiln.spec("base: cpu", "one"), kiln.spec("base: cpu", "two")
+    kiln("init")
+    own = "from invoke import task\n@task(pre=[namespace['render']])\ndef mine(c): print('mine')\n"
+    with (kiln.root / "tasks.py").open("a") as file:
+        file.write(f"{own}namespace.add_task(mine)\n")
+    kiln.program = "invoke"
+    shown = kiln("mine", "status", "--image", "two").out.split()
+    assert shown[:2] == ["build/two/default/Dockerfile", "mine"]

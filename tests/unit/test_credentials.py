@@ -7,7 +7,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from tests.support.locking import added, refusal
-from tests.support.packages import serving, write_wheel
+from tests.support.packages import write_wheel
+from tests.support.servers import serving_http
 from torchkiln.credentials import check_url, redact, without_credentials
 from torchkiln.errors import Unavailable
 from torchkiln.lock import downloads, index_client
@@ -32,7 +33,7 @@ def test_a_password_that_would_be_misread_is_refused_and_not_shown(lock, step, p
 
 
 @pytest.mark.parametrize("variable", ["PIP_INDEX_URL", "PIP_PROXY", "OURS"])
-def test_the_same_from_the_hosts_variables(lock, monkeypatch, variable):
+def test_a_misread_password_in_a_variable_is_refused(lock, monkeypatch, variable):
     monkeypatch.setenv("OURS", "http://127.0.0.1:9/simple")
     monkeypatch.setenv(variable, "http://ci:fore/aft@127.0.0.1:9/simple")
     host_indexes.cache_clear()
@@ -77,7 +78,7 @@ class Failing(BaseHTTPRequestHandler):
 
 @pytest.mark.parametrize("token", ["Zx81kPq0Lm", "onlylowercaseletters"])
 def test_a_token_in_an_indexs_path_is_not_shown(kiln, lock, token):
-    with serving(ThreadingHTTPServer(("127.0.0.1", 0), Failing)) as address:
+    with serving_http(ThreadingHTTPServer(("127.0.0.1", 0), Failing)) as address:
         step = f"{{pip: ours, indexes: '{address}/{token}/team/simple'}}"
         said = redact(refusal(lock, [step], kind=Unavailable))
     assert f"{address}/****/team/simple" in said
@@ -98,7 +99,7 @@ def test_a_response_that_trickles_is_given_up(lock, monkeypatch, step):
                 self.wfile.write(b" ")
                 time.sleep(0.02)
 
-    with serving(server := ThreadingHTTPServer(("127.0.0.1", 0), Trickling)) as address:
+    with serving_http(server := ThreadingHTTPServer(("127.0.0.1", 0), Trickling)) as address:
         server.handle_error = lambda *_: None
         try:
             assert "bytes came in" in refusal(lock, [step.format(address)], kind=Unavailable)

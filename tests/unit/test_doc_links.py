@@ -1,4 +1,4 @@
-"""Every relative link of the manual leads to a file, and to a heading if it names one."""
+"""The manual agrees with the repository: its links lead somewhere, and it lists every check."""
 
 import re
 from urllib.parse import unquote, urlsplit
@@ -6,6 +6,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 
 from tests.support.workspace import REPOSITORY
+from torchkiln.formats.checks import IMAGE_CHECKS, OPTIONAL_IMAGE_CHECKS, SPEED_GATE
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").rglob("*.md"))]
 
@@ -40,3 +41,12 @@ def test_a_missing_file_and_a_missing_heading_are_found(tmp_path):
         "[a](#what-run-does) [b](page.md#comment) [c](gone.md) [d](https://example.com/gone)\n"
     )
     assert broken_links(page) == ["page.md#comment", "gone.md"]
+
+
+def test_the_manual_lists_every_check_and_fault():
+    page = (REPOSITORY / "docs/checks.md").read_text()
+    names = [*IMAGE_CHECKS, *OPTIONAL_IMAGE_CHECKS, SPEED_GATE]
+    assert [name for name in names if f"`{name}`" not in page] == []
+    tests = "".join(file.read_text() for file in REPOSITORY.glob("tests/**/*.py"))
+    seeded = set(map(int, re.findall(r'(?:def test_|^    ")(\d\d)[_-][a-z]', tests, re.M)))
+    assert seeded == set(map(int, re.findall(r"^\| (\d+) \|", page, re.M))) == set(range(1, 41))

@@ -167,32 +167,11 @@ def test_rendered_dockerfiles_pass_hadolint(kiln, site):
     assert (linted.returncode, linted.stdout) == (0, "")
 
 
-def test_the_inputs_hash_follows_every_input_and_no_comment(kiln, monkeypatch):
-    spec = "base: cpu\nsteps:\n  - copy: {from: data, to: /data}\n"
-    kiln.spec(spec)
-    file = kiln.write("images/app/data/file", "one")
+def test_the_inputs_hash_follows_a_scripts_comments_and_not_the_hosts_ca(kiln, monkeypatch):
+    def hash_with(script):
+        return inputs_hash(plan_for(kiln, {"base": "cpu", "steps": [{"run": script}]}))
 
-    def current():
-        return inputs_hash(Plan.of(Workspace(kiln.root).select("app")[0], None, []))
-
-    seen = {current()}
-    kiln.spec(f"# A comment.\n{spec}certify: gpu\n")
-    monkeypatch.setenv("SSL_CERT_FILE", str(file))
-    assert current() in seen
-    assert (
-        "ca-bundle"
-        not in render(plan_for(kiln, {"base": "cpu", "steps": [{"run": "a"}]}), NO_SITE).text
-    )
-    kiln.spec(spec)
-    for change in (
-        lambda: file.write_text("two"),
-        lambda: file.chmod(0o700),
-        lambda: file.rename(file.with_name("other")),
-        lambda: kiln.write("recipes/ours.py", "x = 1"),
-        lambda: kiln.spec(f"{spec}user: nobody"),
-        lambda: kiln.spec(f"{spec}  - run: |\n      a\n      # b\n"),
-        lambda: kiln.spec(f"{spec}  - run: |\n      a\n      # c\n"),
-    ):
-        change()
-        assert current() not in seen
-        seen.add(current())
+    plain = hash_with("a\n# b")
+    assert hash_with("a\n# c") != plain
+    monkeypatch.setenv("SSL_CERT_FILE", str(kiln.write("ca.pem", "ours")))
+    assert hash_with("a\n# b") == plain

@@ -33,7 +33,7 @@ def test_what_the_comments_suggest_is_valid(empty):
     assert load_settings(empty.root).build_cache == "registry.example.com/team"
 
 
-def test_it_overwrites_nothing_and_adds_no_rival(empty):
+def test_it_overwrites_nothing_and_adds_no_second_spec_or_settings_file(empty):
     for name in ("tasks.py", "torchkiln.yml", ".gitignore", "images/mine/image.yml"):
         empty.write(name, "# mine")
     before = contents(empty.root)

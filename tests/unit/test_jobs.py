@@ -38,7 +38,15 @@ def test_as_many_run_at_once_as_there_are_jobs_and_no_more():
 
 
 def test_results_keep_their_order():
-    assert map_in_parallel(str.upper, list("abcde"), 3) == list("ABCDE")
+    last_began = threading.Event()
+
+    def upper(item):
+        if item == "e":
+            last_began.set()
+        assert item != "a" or last_began.wait(60)
+        return item.upper()
+
+    assert map_in_parallel(upper, list("abcde"), 3) == list("ABCDE")
 
 
 def test_an_error_in_one_job_ends_the_programs_of_the_others_and_lets_them_clean_up():

@@ -278,3 +278,19 @@ def refusal_of(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     monkeypatch.chdir(tmp_path)
     return refusal
+
+
+def test_a_gpu_job_gets_devices_limits_and_the_entrypoint():
+    job = Job(
+        "image", ["recipes"], 60, entrypoint=["/opt/nvidia/nvidia_entrypoint.sh"], gpus=["0", "1"]
+    )
+    [arguments] = DockerSetup().containers(job, "name", None)
+    assert {
+        '--gpus="device=0,1"',
+        "--ulimit=memlock=-1",
+        "--ulimit=stack=67108864",
+        "--shm-size=16g",
+    } <= set(arguments)
+    assert arguments[-2:] == ["/opt/nvidia/nvidia_entrypoint.sh", "recipes"]
+    [on_cpu] = DockerSetup().containers(Job("image", ["recipes"], 60), "name", None)
+    assert not any("--gpus" in each for each in on_cpu)

@@ -1,11 +1,9 @@
 """Which wheels share a layer, and which images a Dockerfile starts from."""
 
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from torchkiln.build.comparison import pair_layers
-from torchkiln.build.from_lines import from_images, with_images
 from torchkiln.lock.layers import LARGE_BYTES, group_wheels
 
 stacks = st.dictionaries(st.text("abcdef", min_size=1, max_size=3), st.integers(0, 2 * LARGE_BYTES))
@@ -37,25 +35,3 @@ def test_a_new_wheel_moves_no_other(sizes, size):
 
 def test_one_more_layer_shifts_no_other():
     assert pair_layers("abc", "axbd") == [(0, 0), (None, 1), (1, 2), (2, 3)]
-
-
-@pytest.mark.parametrize("ending", ["\n", "\r\n"])
-def test_from_lines_are_read_as_docker_reads_them(ending):
-    dockerfile = """
-        ARG TAG="24.02"
-        ARG BASE=ngc/torch:${TAG}-py3
-        from $BASE as Builder
-        RUN python3 <<E
-        from os import path
-        E
-        FROM --platform=$BUILDPLATFORM tools:1
-        FROM builder AS again
-        FROM scratch
-        FROM ${UNSET}
-        FROM ${OTHER:-debian:12}
-    """.replace("\n", ending)
-
-    assert from_images(dockerfile, {}) == ["ngc/torch:24.02-py3", "debian:12"]
-    assert from_images(dockerfile, {"TAG": "25.06"})[0] == "ngc/torch:25.06-py3"
-    pinned = with_images(dockerfile, {}, {"ngc/torch:24.02-py3": "x@y"})
-    assert pinned == dockerfile.replace("from $BASE", "from x@y")

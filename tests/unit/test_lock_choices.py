@@ -30,7 +30,7 @@ def held(sections):
     return {each.name: each for section in sections for each in section.held_back}
 
 
-def test_the_newest_needs_no_word(lock, index, capsys):
+def test_the_newest_version_gives_no_warning(lock, index, capsys):
     for version in ("1.0", "2.0", "3.0rc1"):
         index.wheel("trainer", version)
     [section] = lock(["pip: Trainer"])
@@ -207,13 +207,13 @@ def test_a_cuda_torch_gives_way_to_a_cuda_build(lock, index, steps, allowed):
 
 
 @pytest.mark.parametrize("version", ["2.13.0+cpu", "2.13.0"])
-def test_and_to_no_cpu_build(lock, index, version):
+def test_a_cpu_build_cannot_replace_a_cuda_torch(lock, index, version):
     index.wheel("torch", version, files={"torch/lib/libtorch_cpu.so": ""})
     message = refusal(lock, ["pip: ['torch>2.4,<2.14']"], installed=CUDA, parent="replace: torch")
     assert f"would install torch {version}, which is built without CUDA" in message
 
 
-def test_unless_the_step_asks_for_one(lock, index, capsys):
+def test_a_step_may_ask_for_a_cpu_torch_and_is_warned(lock, index, capsys):
     index.wheel("torch", "2.13.0+cpu")
     sections = lock(["pip: torch==2.13.0+cpu"], installed=CUDA, top="replace: torch")
     assert added(sections) == {"torch": "2.13.0+cpu"}
@@ -247,7 +247,7 @@ def test_ngcs_triton_counts_as_triton(lock, index):
 
 
 @pytest.mark.parametrize("asked", ["kernels", "triton>=3.5"])
-def test_and_is_replaced_only_if_the_spec_allows_it(lock, index, asked):
+def test_ngcs_triton_is_replaced_only_if_the_spec_allows_it(lock, index, asked):
     index.wheel("triton", "3.8.0")
     index.wheel("kernels", "1.0", ["triton>=3.5"])
     assert "but the base ships pytorch-triton 3.3.0" in refusal(

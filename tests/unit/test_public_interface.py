@@ -84,7 +84,7 @@ def alternatives(schema, root):
 
 
 def narrowings(old_root, new_root):
-    """The keys, forms and defaults of one JSON Schema that another has lost, and its new demands."""
+    """The keys, forms and defaults of one JSON Schema that another has lost, and new required keys."""
 
     def compare(old, new, path):
         found = []
@@ -101,8 +101,8 @@ def narrowings(old_root, new_root):
         return found
 
     def within(old, new, path):
-        demanded = {*new.get("required", ())} - {*old.get("required", ())}
-        found = [f"{path}/{key} is now required" for key in sorted(demanded)]
+        newly_required = {*new.get("required", ())} - {*old.get("required", ())}
+        found = [f"{path}/{key} is now required" for key in sorted(newly_required)]
         keys = new.get("properties", {})
         for key, each in old.get("properties", {}).items():
             here = f"{path}/{key}"

@@ -1,24 +1,19 @@
 """Levels, the gate before a push, and how results get out of a container."""
 
 import hashlib
-import re
 from xml.etree import ElementTree
 
 import pytest
 
 from tests.support.results import CONTENT, results_on
-from tests.support.workspace import REPOSITORY
 from torchkiln.certify.junit import junit
 from torchkiln.certify.recipes import extract_results, mark_inherited
 from torchkiln.certify.results_files import merge
 from torchkiln.certify.verdict import judge
 from torchkiln.certify.waivers import today
 from torchkiln.errors import BadInput, Refused
-from torchkiln.formats.checks import IMAGE_CHECKS, OPTIONAL_IMAGE_CHECKS, SPEED_GATE
-from torchkiln.formats.image import ImageConfig
+from torchkiln.formats.checks import SPEED_GATE
 from torchkiln.formats.results import Check, Floor, Results, SpeedRules
-from torchkiln.launch.docker.commands import DockerSetup
-from torchkiln.launch.job import Job
 from torchkiln.publish.gate import admit
 
 
@@ -121,7 +116,7 @@ def test_containers_of_one_host_are_no_second_node(launcher, hosts, level):
         ({"partial": True, "checks": [Check(name="amp", status="failed")]}, True),
     ],
 )
-def test_later_results_replace_earlier_ones_but_a_partial_run_only_by_failing(change, replaces):
+def test_a_partial_run_overwrites_full_results_only_if_it_fails(change, replaces):
     image, recipes = results_on()
     fresh = recipes.model_copy(update={"seconds": 99} | change)
     assert merge([image, recipes], [fresh]) == [image, fresh if replaces else recipes]
@@ -179,48 +174,3 @@ def test_junit_counts_outcomes_and_survives_control_characters():
     suite = ElementTree.fromstring(junit("app", results))[1]
     assert [suite.get(key) for key in ("tests", "failures", "skipped")] == ["4", "1", "1"]
     assert suite.find("testcase/failure").text == "<a>??"
-
-
-def test_the_content_id_ignores_what_an_engine_adds_and_nothing_else():
-    runtime = {"Env": ["A=1"], "Cmd": ["sh"]}
-    blob = {
-        "os": "linux",
-        "architecture": "amd64",
-        "rootfs": {"diff_ids": ["a"]},
-        "config": runtime,
-    }
-    inspected = {"Os": "linux", "Architecture": "amd64", "RootFS": {"Layers": ["a"]}}
-    inspected["Config"] = runtime | {"Hostname": "x", "User": "", "Labels": None}
-    same = ImageConfig.from_inspect(inspected).content_id
-    assert ImageConfig.from_blob(blob).content_id == same
-    for change in (
-        {"architecture": "arm64"},
-        {"rootfs": {"diff_ids": ["b"]}},
-        {"config": {"Env": ["A=1"]}},
-    ):
-        assert ImageConfig.from_blob(blob | change).content_id != same
-
-
-def test_a_gpu_job_gets_devices_limits_and_the_entrypoint():
-    job = Job(
-        "image", ["recipes"], 60, entrypoint=["/opt/nvidia/nvidia_entrypoint.sh"], gpus=["0", "1"]
-    )
-    [arguments] = DockerSetup().containers(job, "name", None)
-    assert {
-        '--gpus="device=0,1"',
-        "--ulimit=memlock=-1",
-        "--ulimit=stack=67108864",
-        "--shm-size=16g",
-    } <= set(arguments)
-    assert arguments[-2:] == ["/opt/nvidia/nvidia_entrypoint.sh", "recipes"]
-    [on_cpu] = DockerSetup().containers(Job("image", ["recipes"], 60), "name", None)
-    assert not any("--gpus" in each for each in on_cpu)
-
-
-def test_the_manual_lists_every_check_and_fault():
-    page = (REPOSITORY / "docs/checks.md").read_text()
-    names = [*IMAGE_CHECKS, *OPTIONAL_IMAGE_CHECKS, SPEED_GATE]
-    assert [name for name in names if f"`{name}`" not in page] == []
-    tests = "".join(file.read_text() for file in REPOSITORY.glob("tests/**/*.py"))
-    seeded = set(map(int, re.findall(r'(?:def test_|^    ")(\d\d)[_-][a-z]', tests, re.M)))
-    assert seeded == set(map(int, re.findall(r"^\| (\d+) \|", page, re.M))) == set(range(1, 41))

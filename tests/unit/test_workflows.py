@@ -123,7 +123,7 @@ def test_the_matrix_sends_each_variant_to_the_hardware_that_it_needs(mixed):
     assert set(JOBS["images/variant"]["with"]) <= set(rows[0])
 
 
-def test_variants_without_a_lock_are_left_out_aloud(mixed):
+def test_variants_without_a_lock_are_skipped_with_a_warning(mixed):
     assert "No variant has a lock" in mixed("matrix", "--skip-unlocked", status=2).err
     mixed.write("images/app/ngc.lock.json", "{}")
     finished = mixed("matrix", "--skip-unlocked", "--json")

@@ -8,7 +8,7 @@ from tests.recipes.conftest import reviews, tiny  # noqa: F401 (fixtures)
 from tests.support.kubernetes import kubernetes_cluster
 from tests.support.servers import eventually
 from tests.support.shell_image import publish_shell_image
-from tests.support.sites import DockerSite, Site
+from tests.support.sites import DockerSite, LaunchSite
 from tests.support.slurm import slurm_cluster
 
 
@@ -38,7 +38,7 @@ def site(request, kiln, shell, docker, monkeypatch):
     cluster = DockerSite(docker, name) if on == "docker" else request.getfixturevalue(on)
     for variable, value in cluster.env.items():
         monkeypatch.setenv(variable, value)
-    site = Site(on, cluster, kiln, shell[0], name)
+    site = LaunchSite(on, cluster, kiln, shell[0], name)
     site.configure()
     yield site
     eventually(lambda: not cluster.leftovers(), "the job to be gone", seconds=120)

@@ -42,7 +42,7 @@ def test_an_interrupt_lets_the_job_save(site, tmp_path):
         assert "started\n" in process.stdout
         process.send_signal(signal.SIGINT)
         assert process.wait(120) == 130
-    assert (out / "saved0").exists()
+    assert sorted(file.name for file in out.iterdir()) == ["saved0", "saved1"]
 
 
 @on("docker", "slurm")

@@ -50,4 +50,7 @@ def test_a_gpu_that_another_job_holds_is_the_launchs_fault(simulate):
 def test_hidden_gpus_are_a_warning(simulate):
     driver = findings(simulate(2), status=0, CUDA_VISIBLE_DEVICES="")["driver"]
 
-    assert driver["cause"] == "CUDA_VISIBLE_DEVICES hides every GPU."
+    assert (driver["status"], driver["cause"]) == (
+        "warning",
+        "CUDA_VISIBLE_DEVICES hides every GPU.",
+    )

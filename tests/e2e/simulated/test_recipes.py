@@ -48,6 +48,7 @@ def test_recipes_pass_or_say_what_they_lack(simulate, gpus, model, recipes):
     passed, not_run = ("passed", "nccl", gpus), ("not-run", None, 0)
     expected = {one.name: passed if can_run(one.needs, gpus, model) else not_run for one in recipes}
     assert outcomes(done) == expected, done.stdout.partition("TORCHKILN-RESULTS")[0] + done.stderr
+    assert all(one["message"] for one in done.checks.values() if one["status"] == "not-run")
     alone = "one rank proves only that the nccl communicator starts"
     assert done.checks["nccl"]["message"].startswith(alone) == (gpus == 1)
     if lm := done.checks.get("causal-lm"):

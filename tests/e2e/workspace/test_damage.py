@@ -9,7 +9,8 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from tests.support.certifying import checks_of
-from tests.support.packages import serving, sha256, source_files, write_files
+from tests.support.packages import sha256, source_files, write_files
+from tests.support.servers import serving_http
 from tests.support.small_base import pass_tests
 from torchkiln.certify.results_files import store_in, stored_in
 from torchkiln.paths import Home
@@ -62,7 +63,7 @@ def test_a_file_that_is_edited_during_a_build_and_restored(
             return super().send_head()
 
     server = ThreadingHTTPServer(("127.0.0.1", 0), partial(Editing, directory=tmp_path))
-    with serving(server) as address:
+    with serving_http(server) as address:
         one, two = (
             f"download: {{url: '{address}/{name}', sha256: '{sha256(tmp_path / name)}', to: /}}"
             for name in ("one", "two")
@@ -85,7 +86,7 @@ def test_the_same_for_a_dockerfiles_context(kiln, small_base, own_name, tmp_path
             return super().send_head()
 
     server = ThreadingHTTPServer(("127.0.0.1", 0), partial(Editing, directory=tmp_path))
-    with serving(server) as address:
+    with serving_http(server) as address:
         ask = f"from urllib.request import urlopen; urlopen('{address}/?{own_name}')"
         lines = f'FROM {small_base}\nCOPY note /\nRUN python3 -c "{ask}"'
         kiln.write(f"images/{own_name}/Dockerfile", lines.encode())

@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import psutil
 import pytest
 
-from tests.support.packages import serving
+from tests.support.servers import serving_http
 
 
 @pytest.fixture
@@ -24,7 +24,7 @@ def meeting():
         def log_message(self, *arguments):
             pass
 
-    with serving(ThreadingHTTPServer(("127.0.0.1", 0), Handler)) as address:
+    with serving_http(ThreadingHTTPServer(("127.0.0.1", 0), Handler)) as address:
         port = address.rpartition(":")[2]
         yield rf"exec 3<>/dev/tcp/127.0.0.1/{port}; printf 'GET / HTTP/1.0\r\n\r\n' >&3; read -r _ status _ <&3; [ $status = 200 ]"
 

@@ -96,7 +96,7 @@ def test_one_lock_in_two_homes_at_other_times_and_umasks(
         assert f"code object from '{SITE}/__pycache__/{module}.cpython-311.pyc'" in said
 
 
-def test_a_change_to_one_package_makes_one_new_layer(app, kiln, server, own_name):
+def test_a_change_to_one_package_makes_one_new_layer(app, kiln, server):
     name = f"p{uuid.uuid4().hex[:8]}"
     for part in ("big", "huge"):
         server.wheel(f"{name}{part}", "1.0", [f"{name}dep"], files=large(part))

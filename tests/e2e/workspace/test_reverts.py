@@ -1,11 +1,11 @@
 """Reverts, slow pipelines and rebuilds, with a real engine and a real git."""
 
 import shutil
-import subprocess
 from dataclasses import replace
 
 import pytest
 
+from tests.support.packages import git
 from tests.support.small_base import pass_tests, remove_images
 from torchkiln.publish.aliases import named_by
 
@@ -27,11 +27,6 @@ def build(kiln, engine, small_base, own_name):
         pass_tests(runner, engine, own_name)
 
     return run
-
-
-def git(folder, *arguments):
-    author = ["-c", "user.name=Test", "-c", "user.email=test@example.com"]
-    subprocess.run(["git", *author, *arguments], cwd=folder, check=True, timeout=60)
 
 
 def push(kiln):

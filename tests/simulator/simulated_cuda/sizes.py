@@ -1,4 +1,4 @@
-"""Two cores cannot compute a GPU's sizes, so recipes get the CPU's, in the GPU's precisions."""
+"""A CPU is too slow for a GPU's sizes, so recipes get the CPU's, in the GPU's precisions."""
 
 import sys
 from importlib import import_module

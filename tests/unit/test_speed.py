@@ -1,25 +1,12 @@
-"""Waivers and the speed gate: how a spec writes them, and what they decide."""
+"""The speed gate: the comparison with the last release, and floors."""
 
 import random
-from datetime import date
 
 import pytest
 
 from tests.support.results import results_on
-from tests.support.workspace import Kiln
 from torchkiln.certify.speed import Baseline, judge_speed, with_repeat
-from torchkiln.certify.verdict import judge
-from torchkiln.certify.waivers import apply_waivers, expiry
-from torchkiln.errors import BadInput
-from torchkiln.formats.results import Check, Floor, SpeedRules, Waiver
-from torchkiln.spec.workspace import Workspace
-
-LAST_DAY = date(2027, 3, 31)
-
-
-def variant_of(folder, spec):
-    Kiln(folder).spec(spec)
-    return Workspace(folder).select("app")[0]
+from torchkiln.formats.results import Check, Floor, SpeedRules
 
 
 def timed(*samples, gpus=1, workload=1, **hardware):
@@ -108,71 +95,3 @@ def test_floors(floor, status, words):
     check = judge_speed(timed(100), SpeedRules(floors=[floor]), None)
     assert check.status == status
     assert words in check.message
-
-
-@pytest.mark.parametrize(
-    ("name", "day", "status"),
-    [
-        ("no-secrets", LAST_DAY, "waived"),
-        ("no-secrets", date(2027, 4, 1), "failed"),
-        ("fsdp", LAST_DAY, "failed"),
-    ],
-)
-def test_a_waiver_holds_to_its_last_day_and_for_no_recipe(name, day, status):
-    waivers = [Waiver(check=name, reason="MPI needs the key.", until=LAST_DAY)]
-    checks = [Check(name=each, status="failed") for each in (name, "compiler-works")]
-    assert [check.status for check in apply_waivers(checks, waivers, day)] == [status, "failed"]
-    assert (expiry(waivers, day) is None) == (day == LAST_DAY)
-
-
-def test_results_that_call_a_required_recipe_waived_earn_nothing():
-    assert judge(results_on(status="waived")).level is None
-
-
-def test_a_child_and_a_variant_add_to_what_they_inherit(tmp_path):
-    Kiln(tmp_path).spec(
-        """
-        base: cpu
-        imports: numpy
-        waivers: {check: no-secrets, reason: old, until: 2027-01-01}
-        speed: {tolerance: 20%, floors: {causal-lm.tokens_per_s: "1,000"}}
-        """,
-        "top",
-    )
-    variant = variant_of(
-        tmp_path,
-        """
-        parent: top
-        imports: [torch.distributed]
-        variants:
-          default:
-            waivers: [{check: no-secrets, reason: new, until: 2027-03-31}]
-            speed: {floors: {figure: matmul_tflops, at_least: 6e2, hardware: H100}}
-        """,
-    )
-    assert variant.imports == ["numpy", "torch.distributed"]
-    assert variant.waivers == [Waiver(check="no-secrets", reason="new", until=LAST_DAY)]
-    assert (variant.speed.tolerance, [f.at_least for f in variant.speed.floors]) == (
-        0.2,
-        [1000, 600],
-    )
-
-
-@pytest.mark.parametrize(
-    ("line", "words"),
-    [
-        ("waivers: {check: fsdp, reason: r, until: 2027-01-01}", "No recipe can be"),
-        ("waivers: {check: no-secret, reason: r, until: 2027-01-01}", "Did you mean `no-secrets`"),
-        ("waivers: {check: no-secrets, reason: r, until: soon}", "'soon' is not a date"),
-        ("waivers: {check: no-secrets, until: 2027-01-01}", "`reason` is missing"),
-        ("waivers: {check: no-secrets, reason: r}", "`until` is missing"),
-        ("speed: {tolerance: 15}", "Write it as 15% or as 0.15"),
-        ("speed: {floors: {tokens: fast}}", "'fast' is not a number"),
-        ("imports: [flash-attn]", "'flash-attn' is not a module"),
-    ],
-)
-def test_a_wrong_one_is_refused_with_its_line(tmp_path, line, words):
-    with pytest.raises(BadInput) as refusal:
-        variant_of(tmp_path, f"base: cpu\n{line}")
-    assert str(refusal.value).startswith("images/app/image.yaml:2: ")
-    assert words in str(refusal.value)
