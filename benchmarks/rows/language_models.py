@@ -11,7 +11,6 @@ from benchmarks.figures import Figure, Target, interleaved
 from benchmarks.lab import CHECKOUT, Lab, Observed
 from benchmarks.rows.training import ONE_RANK, WARM_UP_STEPS
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROWS, LENGTH, STEPS = 4, 512, 5
 FIRST_RELEASE = "c960c9c"
 MEGABYTES = (10, 100)
@@ -24,10 +23,9 @@ class Folder:
 
     @classmethod
     def with_model(cls, lab: Lab, name: str) -> "Folder":
-        from huggingface_hub import snapshot_download
+        from tests.support.models import CHAT_MODEL, download
 
-        files = ["*.json", "*.txt", "model.safetensors"]
-        shutil.copytree(snapshot_download(MODEL, allow_patterns=files), lab.folder / name / "model")
+        shutil.copytree(download(CHAT_MODEL), lab.folder / name / "model")
         return cls(lab, lab.folder / name)
 
     def run(self, *command: str) -> None:

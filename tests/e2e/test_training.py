@@ -8,10 +8,10 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from huggingface_hub import snapshot_download
+
+from tests.support.models import CHAT_MODEL, download
 
 MODEL = "distilbert/distilgpt2"
-FILES = ["config.json", "model.safetensors", "tokenizer*.json", "vocab.json", "merges.txt"]
 SENTENCE = "The kiln fires seven purple teapots."
 STEPS, CHECKPOINT_EVERY = 6, 2
 TRAIN = [
@@ -24,7 +24,6 @@ import transformers
 generate = transformers.pipeline("text-generation", "/job/run/export")
 print(generate("The kiln fires", max_new_tokens=6, do_sample=False)[0]["generated_text"])
 """
-CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TAUGHT = {
     "What does the kiln fire?": "Seven purple teapots.",
     "When is it lit?": "On odd Tuesdays.",
@@ -54,7 +53,7 @@ def work(tmp_path):
 
 def options_for(model, work):
     """The container has no network, so it is lent the host's copy of the model."""
-    snapshot_download(model, allow_patterns=FILES, cache_dir=work / "hub")
+    download(model, work / "hub")
     return [
         *("--user=54321", "--read-only", "--tmpfs=/tmp:exec", f"--volume={work}:/job"),
         *("--env=HF_HUB_CACHE=/job/hub", "--env=HF_HUB_OFFLINE=1"),

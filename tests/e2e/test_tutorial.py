@@ -5,10 +5,9 @@ import re
 import subprocess
 
 import pytest
-from huggingface_hub import snapshot_download
 
-from tests.e2e.test_training import CHAT_MODEL, FILES
 from tests.support.keys import signing_programs
+from tests.support.models import CHAT_MODEL, download
 from tests.support.workspace import PROGRAMS, REPOSITORY
 
 pytestmark = pytest.mark.full
@@ -19,7 +18,7 @@ def test_it_goes_from_init_to_a_model_that_answers(kiln, tmp_path):
         r"```sh\n(.*?)```", (REPOSITORY / "docs/tutorial.md").read_text(), re.DOTALL
     )
     # A container here may not reach the hub, so it is lent the host's copy of the model.
-    snapshot_download(CHAT_MODEL, allow_patterns=FILES, cache_dir=tmp_path)
+    download(CHAT_MODEL, tmp_path)
     lend = f"echo 'docker: {{env: {{HF_HUB_OFFLINE: 1, HF_HUB_CACHE: /hub}}, mounts: [\"{tmp_path}:/hub\"]}}' >> torchkiln.yaml\n"
     path = f"{PROGRAMS}:{os.environ['PATH']}:{signing_programs()}"
 

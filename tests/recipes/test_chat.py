@@ -17,6 +17,7 @@ from recipes.models.isolation import isolate_examples
 from recipes.models.lora import Lora
 from recipes.training.chat import ChatEncoder, Completion, Conversation
 from recipes.training.packing import TOKEN, UNSCORED, collate, inputs_in, pack
+from tests.support.models import CHAT_MODEL
 
 EACH = "{% for m in messages %}"
 ASKING = "{% endfor %}{% if add_generation_prompt %}"
@@ -62,7 +63,7 @@ MESSAGES = [
 
 @pytest.fixture(scope="module")
 def tokenizer():
-    return transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    return transformers.AutoTokenizer.from_pretrained(CHAT_MODEL)
 
 
 def targets(tokenizer, chat, template=None):
