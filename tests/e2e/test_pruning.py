@@ -12,16 +12,14 @@ import pytest
 from tests.support.hosted import ReferrersApi
 from tests.support.proxy import HANG_UP, behind, proxy_before
 from tests.support.results import results_on
-from tests.support.tiny_images import digests, history, push, snapshot, tiny_image
+from tests.support.tiny_images import digests, history, mirror, push, snapshot, tiny_image
 from tests.support.workspace import PROGRAMS
 from torchkiln.certify.records import ImageChecks
 from torchkiln.errors import Unavailable
 from torchkiln.publish import referrers
 from torchkiln.publish.candidates import keep_checks
-from torchkiln.publish.copying import Copier
 from torchkiln.publish.history import releases
 from torchkiln.publish.indexes import index_of
-from torchkiln.publish.mirror import Mirror
 from torchkiln.publish.prune import remove
 from torchkiln.publish.retention import Policy, Retention
 from torchkiln.publish.revoke import revoke
@@ -159,7 +157,7 @@ def test_an_old_index_goes_before_its_image_and_a_folder_shrinks(app, folder):
     [old] = history(app, 1, shared="all")
     index = app.manifest("all").digest
     [new] = history(app, 2, shared="all")
-    Mirror(app, folder, Copier()).copy(None, current=False, aliases=True)
+    mirror(app, folder)
     assert [(each.kind, each.digest) for each in prune(app, 1)] == [
         ("index", index),
         ("release", old.digest),
@@ -190,7 +188,7 @@ def test_a_prune_in_the_middle_of_a_mirror_takes_no_certificate(app, folder):
 
     with proxy_before(app.reference.host, habit) as proxy:
         target = behind(proxy, app)
-        Mirror(folder, target, Copier()).copy(None, current=False, aliases=True)
+        mirror(folder, target)
     assert pruned == [[]]
     assert snapshot(app) == snapshot(folder)
 

@@ -5,13 +5,11 @@ import json
 import pytest
 
 from tests.support.staging import picked, publish, stage
-from tests.support.tiny_images import digests, push, snapshot, tiny_image
+from tests.support.tiny_images import digests, mirror, push, snapshot, tiny_image
 from torchkiln.errors import Failed, Refused
 from torchkiln.formats.order import SourceState
 from torchkiln.publish.aliases import named_by
-from torchkiln.publish.copying import Copier
 from torchkiln.publish.indexes import digests_named_by, index_of
-from torchkiln.publish.mirror import Mirror
 from torchkiln.publish.revoke import revoke
 from torchkiln.publish.rollback import roll_back
 from torchkiln.publish.verify import verify
@@ -100,7 +98,7 @@ def test_releases_from_before_the_sharing_can_be_in_it(app, tmp_path):
     assert joined.shared_alias == "cpu"
     release(app, "arm64", 2)
     roll_back(app, "arm64", None, "", None)
-    Mirror(app, usb := Layout(tmp_path / "app"), Copier()).copy("cpu", current=True, aliases=True)
+    mirror(app, usb := Layout(tmp_path / "app"), "cpu", current=True)
     for store in (app, usb):
         verified = verify(store, store.reference.with_tag("cpu"))
         assert [*verified.platforms.values()] == digests(amd, old)

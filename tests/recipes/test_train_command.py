@@ -79,10 +79,8 @@ def test_record_names_image_config_seed_and_data(run, reviews):
 
 
 def test_srun_tasks_repeat_the_run_from_its_record(cli, run, tmp_path):
-    arguments, port = (
-        ["train", "--from-record", run / "run.json", "--out", tmp_path],
-        free_ports(1)[0],
-    )
+    arguments = ["train", "--from-record", run / "run.json", "--out", tmp_path]
+    [port] = free_ports(1)
 
     with cli.start(*arguments, env=srun_task(1, port)) as second:
         first = cli(*arguments, env=srun_task(0, port))

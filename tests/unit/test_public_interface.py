@@ -84,7 +84,7 @@ def alternatives(schema, root):
 
 
 def narrowings(old_root, new_root):
-    """The keys, forms and defaults of one JSON Schema that another has lost, and new required keys."""
+    """The keys, forms and defaults that a newer JSON Schema has lost, and the keys it now requires."""
 
     def compare(old, new, path):
         found = []
