@@ -6,6 +6,7 @@ from recipes.machine import cudnn_version
 from tests.support.workspace import REPOSITORY
 from torchkiln.certify.gpu_stack import merge, stack_of_lock, versions_of
 from torchkiln.formats.certificate import Certificate
+from torchkiln.formats.inventory import Distribution, Inventory
 from torchkiln.formats.lock import Lock
 from torchkiln.spec.builtin_bases import CPU, CUDA
 
@@ -53,3 +54,21 @@ def test_cudnn_is_dotted_also_in_a_stored_certificate(packed, dotted):
 
 def test_the_cpu_base_is_the_one_that_stored_locks_name():
     assert CPU.digest == "sha256:80a57a120c50db67bc83e52b17ae2030aa35dfe962f0ac2d9bdd0e530842d03f"
+
+
+@pytest.mark.parametrize(
+    ("torch", "has_cuda"),
+    [
+        ({"libraries": ["libtorch_cpu.so", "libtorch_cuda.so"]}, True),
+        ({"libraries": ["libtorch_cpu.so"], "requires": ["nvidia-nccl-cu13"]}, False),
+        ({"libraries": ["libtorch_cpu.so"], "links": ["libtorch_cuda.so"]}, True),
+        ({"links": ["libtorch_cpu.so"], "requires": ["nvidia-nccl-cu13"]}, False),
+        ({"version": "2.9.0+cu128"}, True),
+        ({"requires": ["nvidia-nccl-cu13"]}, True),
+        ({}, False),
+    ],
+)
+def test_locking_and_testing_agree_on_whether_torch_has_cuda(torch, has_cuda):
+    torch = Distribution(**{"version": "2.9.0"} | torch)
+    inventory = Inventory.model_construct(distributions={"torch": torch})
+    assert torch.is_cuda_torch == inventory.torch_has_gpu_support == has_cuda

@@ -19,13 +19,10 @@ class Distribution(Record):
     @property
     def is_cuda_torch(self) -> bool:
         """Whether this torch has CUDA: by its libraries, or else its version and requirements."""
-        if "libtorch_cpu.so" in self.libraries:
-            return "libtorch_cuda.so" in self.libraries
-        return (
-            "libtorch_cuda.so" in self.libraries + self.links
-            or "+cu" in self.version
-            or any(re.match(r"(nvidia|cuda)[-_]", need) for need in self.requires)
-        )
+        if found := {"libtorch_cpu.so", "libtorch_cuda.so"} & {*self.libraries, *self.links}:
+            return "libtorch_cuda.so" in found
+        needs_cuda = any(re.match(r"(nvidia|cuda)[-_]", need) for need in self.requires)
+        return needs_cuda or "+cu" in self.version
 
 
 class Inventory(Document):
@@ -47,4 +44,4 @@ class Inventory(Document):
     @property
     def torch_has_gpu_support(self) -> bool:
         torch = self.distributions.get("torch")
-        return torch is not None and "libtorch_cuda.so" in torch.libraries + torch.links
+        return torch is not None and torch.is_cuda_torch
