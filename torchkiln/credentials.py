@@ -8,8 +8,11 @@ from torchkiln.errors import BadInput
 from torchkiln.hashing import hash_data
 
 # A password may have a slash as people type it. So whatever follows a colon and is no port is one.
-_PASSWORD = r"[^/@:\s\[]*:(?!(?:\d+|\$\{\w+\})/)[^@\s]*@"
-_USERINFO = re.compile(rf"(?<=://)(?:{_PASSWORD}(?:[^/\s]*@)?|[^/\s]*@)")
+_PASSWORD = r"[^/@:\s\[]*:(?!(?:\d{1,5}|\$\{\w+\})/)[^@\s]*@"
+# So is what reads as a port, if it follows a bare name and a full host name comes after the @.
+_HOST = r"(?:[\w.-]+\.[a-z]{2,}|\d+(?:\.\d+){3})(?::\d|/)"
+_LIKE_A_PORT = rf"(?!localhost:)[\w-]*:\d+/[^@\s]*@(?={_HOST})"
+_USERINFO = re.compile(rf"(?<=://)(?:{_PASSWORD}(?:[^/\s]*@)?|{_LIKE_A_PORT}|[^/\s]*@)")
 _SECRET_PARAMETER = re.compile(
     r"([?&][\w.-]*(?:token|key|sig|secret|passw|auth|credential|jwt)[\w.-]*=)"
     r"(?!\$\{\w+\}|\*{4})([^&#\s'\"]+)",
@@ -53,14 +56,17 @@ def check_url(url: str, where: object) -> str:
         raise BadInput(
             f"The password in {shown} has a character that has a meaning in an address.",
             "Write / as %2F, # as %23, ? as %3F, [ as %5B and ] as %5D. "
-            "In a spec, ${VARIABLE} in place of the password needs none of that.",
+            "In a spec, ${VARIABLE} in place of the password needs none of that. "
+            "If it has no password, check its port, and write an @ in its path as %40.",
             where=where,
         )
     try:
-        urlsplit(url)
+        parts = urlsplit(url)
+        if not _VARIABLE.search(parts.netloc):
+            _ = parts.port  # reading it checks it
     except ValueError:
         cause = f"{shown!r} is not an address."
-        raise BadInput(cause, "Check its host name.", where=where) from None
+        raise BadInput(cause, "Check its host name and its port.", where=where) from None
     return url
 
 

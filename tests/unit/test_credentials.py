@@ -23,13 +23,24 @@ PLACES = [
 ]
 
 
-@pytest.mark.parametrize("password", ["fore/aft", "fore#aft", "/fore+aft=", "12?fore", "fore[aft]"])
+@pytest.mark.parametrize(
+    "password",
+    ["fore/aft", "fore#aft", "/fore+aft=", "12?fore", "fore[aft]", "12/fore", "1234567/fore"],
+)
 @pytest.mark.parametrize("step", PLACES)
 def test_a_password_that_would_be_misread_is_refused_and_not_shown(lock, step, password):
     said = refusal(lock, [step.format(f"http://ci:{password}@127.0.0.1:9")])
     assert "image.yaml:4: The password in http://****@127.0.0.1:9/" in said.replace("git+", "")
     assert "fore" not in said
     assert "aft" not in said
+
+
+@pytest.mark.parametrize("port", ["8o80", "80800", "1234567890123"])
+@pytest.mark.parametrize("step", PLACES)
+def test_a_mistyped_port_is_refused(lock, step, port):
+    said = refusal(lock, [step.format(f"http://127.0.0.1:{port}")])
+    assert "image.yaml:4: " in said
+    assert "its port" in said
 
 
 @pytest.mark.parametrize("variable", ["PIP_INDEX_URL", "PIP_PROXY", "OURS"])
@@ -46,6 +57,10 @@ def test_a_misread_password_in_a_variable_is_refused(lock, monkeypatch, variable
     "url",
     [
         "git+https://git.example.com:8443/team/ours.git@v1.2",
+        "git+https://gitlab:8443/team/ours.git@release-1.2/fix",
+        "git+https://gitlab:8443/team/ours.git@1.2.3.4",
+        "http://devpi.example.com:3141/team@example.com/prod/+simple",
+        "http://localhost:3141/team@example.com/prod/+simple",
         "git+https://git.example.com:${PORT}/ours.git@main",
         "https://pkgs.example.com/org/_packaging/feed@Release/pypi/simple",
         "http://[::1]:8080/ours@2/file.whl",
