@@ -87,10 +87,10 @@ def address_of(host: str) -> str:
 
 
 def may_speak_http(host: str, insecure: Collection[str]) -> bool:
-    return host in insecure or _is_loopback(host)
+    return host in insecure or is_loopback(host)
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(host: str) -> bool:
     name = urlsplit(f"//{host}").hostname or ""
     try:
         return name == "localhost" or ipaddress.ip_address(name).is_loopback

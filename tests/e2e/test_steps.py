@@ -7,6 +7,7 @@ import uuid
 import pytest
 
 from tests.support.packages import sha256, write_tar, write_wheel
+from tests.support.servers import free_ports
 
 ODD = "a \"b\" 'c' $HOME ${X:-y} `id` {{ 1 }} \\ é\n# two\n\nRUN false\\"
 
@@ -220,3 +221,18 @@ def test_replacing_torch_on_purpose(kiln, run_in):
         run_in("torchkiln/app:default", "python3", "-c", "import torch; print(torch.VERSION)")
         == "3.0\n"
     )
+
+
+@pytest.mark.slow
+def test_behind_a_proxy_steps_get_it_and_the_image_does_not(kiln, cpu_base, docker, run_in):
+    """Nothing listens there, so a request to the registry or among the ranks would fail."""
+    proxy = f"http://127.0.0.1:{free_ports(1)[0]}"
+    proxies = {"default": {"httpProxy": proxy, "httpsProxy": proxy}}
+    kiln.write("docker/config.json", json.dumps({"proxies": proxies}))
+    kiln.env |= {"DOCKER_CONFIG": str(kiln.root / "docker"), "NO_PROXY": "", "no_proxy": ""}
+    kiln.env |= {"http_proxy": proxy, "https_proxy": proxy}
+    step = f"echo {uuid.uuid4()} $https_proxy > /seen"
+    kiln.spec(json.dumps({"base": "cpu", "certify": "cpu", "steps": [{"run": step}]}))
+    kiln("build", "test", "push")
+    assert run_in(image := "torchkiln/app:default", "cat", "/seen").split()[1:] == [proxy]
+    assert proxy not in docker("inspect", image) + docker("history", "--no-trunc", image)

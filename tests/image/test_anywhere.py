@@ -48,7 +48,10 @@ def proxies(image):
     lines = image.shell(f"grep -sHi proxy {PROXY_FILES}", user="0").splitlines()
     places = [line.partition(":")[::2] for line in lines]
     places += [(name, f"{name}={value}") for name, value in image.config.env.items()]
-    fix = "Jobs run where it cannot be reached. A build gets the host's proxy without it."
+    fix = (
+        "Jobs run where it cannot be reached. "
+        "Give it to builds alone, under `proxies` in ~/.docker/config.json."
+    )
     return {
         f"{place} {host}": Fault(f"{place} names the proxy {host}", place, host, fix=fix)
         for place, text in places

@@ -125,6 +125,7 @@ class Index:
         self.guarded = ""
         """The paths that need the login start with this."""
         self.requests = []
+        self.clients = set()
 
     def wheel(self, name, version, requires=(), **options):
         return write_wheel(self.folder / "simple" / name, name, version, requires, **options)
@@ -142,6 +143,7 @@ class _Handler(SimpleHTTPRequestHandler):
     def send_head(self):
         index = self.server.index
         index.requests.append(self.path)
+        index.clients.add(self.client_address[0])
         expected = index.login and f"Basic {base64.b64encode(index.login.encode()).decode()}"
         if (
             expected
@@ -159,9 +161,11 @@ class _Handler(SimpleHTTPRequestHandler):
 
 
 @contextmanager
-def serve_index(folder):
+def serve_index(folder, tls=None):
     folder.mkdir(parents=True, exist_ok=True)
     server = ThreadingHTTPServer(("127.0.0.1", 0), partial(_Handler, directory=folder))
+    if tls:
+        server.socket = tls.wrap_socket(server.socket, server_side=True)
     with serving_http(server) as address:
-        server.index = Index(folder, address)
+        server.index = Index(folder, address.replace("http", "https") if tls else address)
         yield server.index

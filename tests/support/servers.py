@@ -15,6 +15,11 @@ def free_ports(count):
         return [each.getsockname()[1] for each in sockets]
 
 
+def listens(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 def eventually(condition, what, seconds=240):
     deadline = time.monotonic() + seconds
     while not (value := condition()):

@@ -1,8 +1,8 @@
 """A server in the background."""
 
-import socket
 import sys
 
+from tests.support.servers import listens
 from torchkiln.machine.daemon import Daemon
 
 OUTLIVED_BY_A_THREAD = """
@@ -24,5 +24,4 @@ def test_a_stopped_server_has_given_up_its_port(tmp_path):
 
     assert daemon.stop()
 
-    with socket.socket() as probe:
-        assert probe.connect_ex(("127.0.0.1", int(port.read_text()))) != 0
+    assert not listens(int(port.read_text()))

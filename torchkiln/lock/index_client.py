@@ -1,4 +1,4 @@
-"""Reads package indexes, with pip's certificates and credentials."""
+"""Reads package indexes, with pip's certificates, proxy and credentials."""
 
 import base64
 import logging
@@ -16,7 +16,7 @@ from unearth.fetchers import PyPIClient
 from unearth.link import Link
 
 from torchkiln.credentials import conceal, without_userinfo
-from torchkiln.errors import KilnError, Unavailable
+from torchkiln.errors import BadInput, KilnError, Unavailable
 from torchkiln.lock.indexes import Indexes
 
 _SECONDS = 180
@@ -50,19 +50,43 @@ def _require_steady(response: httpx2.Response) -> None:
     response.stream = _Steady(cast(httpx2.SyncByteStream, response.stream))
 
 
+def _tls(indexes: Indexes, verify: bool) -> ssl.SSLContext:
+    file = indexes.certificates
+    try:
+        context = (
+            ssl.create_default_context(cafile=file)
+            if verify
+            else httpx2.create_ssl_context(verify=False)
+        )
+        if file := indexes.client_certificate:
+            context.load_cert_chain(file)
+    except OSError as error:
+        raise BadInput(
+            f"The certificates in {file} cannot be loaded: {error}.",
+            "Name one file in PEM format. See `cert` and `client-cert` in `pip config list`.",
+        ) from None
+    return context
+
+
 class IndexClient:
     def __init__(self, indexes: Indexes):
         self._indexes = indexes
         self._with_login: dict[str, str] = {}
         self._links: dict[str, list[Link]] = {}
-        context = ssl.create_default_context(cafile=indexes.certificates)
-        if indexes.client_certificate:
-            context.load_cert_chain(indexes.client_certificate)
+        verifying, trusting = _tls(indexes, verify=True), _tls(indexes, verify=False)
         known = [*indexes.urls, *indexes.find_links]
         plain = [urlsplit(without_userinfo(url)).netloc for url in known if url[:5] == "http:"]
+        hosts = dict.fromkeys(plain, verifying) | dict.fromkeys(indexes.trusted_hosts, trusting)
+        # unearth's own transport for these hosts has no proxy and no client certificate.
+        mounts = {
+            origin: httpx2.HTTPTransport(verify=context, proxy=indexes.proxy_for(origin))
+            for host, context in hosts.items()
+            for origin in (f"http://{host}", f"https://{host}")
+        }
         self.http = PyPIClient(
-            verify=context,
-            trusted_hosts=[*indexes.trusted_hosts, *plain],
+            verify=verifying,
+            trusted_hosts=hosts,
+            mounts=mounts,
             auth=MultiDomainBasicAuth(prompting=False, index_urls=known),
             proxy=indexes.proxy,
             timeout=_SECONDS,

@@ -5,9 +5,12 @@ import sys
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+from urllib.request import getproxies
+
+from requests.utils import get_environ_proxies, select_proxy
 
 from torchkiln import processes
-from torchkiln.credentials import check_url, conceal_in_index, expand_variables
+from torchkiln.credentials import check_url, conceal_in_index, expand_variables, redact
 from torchkiln.errors import BadInput, tail
 from torchkiln.spec.requirements import PipRequest
 
@@ -25,6 +28,11 @@ class Indexes:
     certificates: str | None
     client_certificate: str | None
     proxy: str | None
+    """pip's own setting, which beats the environment's proxies and NO_PROXY."""
+
+    def proxy_for(self, url: str) -> str | None:
+        proxy = self.proxy or select_proxy(url, get_environ_proxies(url))
+        return _with_scheme(proxy) if proxy else None
 
     def extended(self, pip_request: PipRequest) -> "Indexes":
         def expanded(urls: list[str]) -> tuple[str, ...]:
@@ -51,8 +59,33 @@ def host_indexes(ca_bundle: Path | None) -> Indexes:
         trusted_hosts=tuple(config.get("trusted-host", "").split()),
         certificates=config.get("cert") or (str(ca_bundle) if ca_bundle else None),
         client_certificate=config.get("client-cert"),
-        proxy=check_url(config.get("proxy", ""), _PIP_CONFIG) or None,
+        proxy=_pips_proxy(config),
     )
+
+
+def _pips_proxy(config: dict[str, str]) -> str | None:
+    """Without one, the environment's proxies are used, so those are checked."""
+    if proxy := config.get("proxy"):
+        return _check_proxy(proxy, _PIP_CONFIG)
+    for scheme, proxy in getproxies().items():
+        if scheme in ("http", "https", "all"):
+            _check_proxy(proxy, f"{scheme.upper()}_PROXY")
+    return None
+
+
+def _check_proxy(proxy: str, where: str) -> str:
+    url = check_url(_with_scheme(proxy), where)
+    if not url.lower().startswith(("http://", "https://", "socks5://", "socks5h://")):
+        raise BadInput(
+            f"{redact(url)} is not a kind of proxy that torchkiln can use.",
+            "Start it with http://, https://, socks5:// or socks5h://.",
+            where=where,
+        )
+    return url
+
+
+def _with_scheme(proxy: str) -> str:
+    return proxy if "://" in proxy else f"http://{proxy}"
 
 
 def _pip_config() -> dict[str, str]:

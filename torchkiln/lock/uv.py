@@ -135,7 +135,8 @@ def _env(indexes: Indexes) -> dict[str, str | None]:
     env: dict[str, str | None] = {name: None for name in os.environ if not _PASSED_ON.match(name)}
     env["UV_HTTP_TIMEOUT"] = os.environ.get("UV_HTTP_TIMEOUT", "180")
     if indexes.proxy:
-        env |= {"HTTPS_PROXY": indexes.proxy, "HTTP_PROXY": indexes.proxy}
+        env |= {name: None for name in os.environ if name.lower().endswith("_proxy")}
+        env["ALL_PROXY"] = indexes.proxy
     if indexes.client_certificate:
         env["SSL_CLIENT_CERT"] = indexes.client_certificate
     return env

@@ -12,7 +12,7 @@ import requests
 
 from torchkiln import interruption
 from torchkiln.errors import Failed, Unavailable
-from torchkiln.reference import address_of, may_speak_http
+from torchkiln.reference import address_of, is_loopback, may_speak_http
 from torchkiln.registry.auth import authorization, is_bearer
 from torchkiln.registry.trust import TrustAdapter, private_cas
 
@@ -60,6 +60,12 @@ class _Session(requests.Session):
     def rebuild_auth(self, prepared_request: Any, response: Any) -> None:
         if urlsplit(prepared_request.url)[:2] != urlsplit(response.request.url)[:2]:
             prepared_request.headers.pop("Authorization", None)
+
+    def send(self, request: Any, **options: Any) -> requests.Response:
+        # Docker uses no proxy for loopback either. A company's would reach its own machine.
+        if is_loopback(urlsplit(request.url).netloc):
+            options["proxies"] = {}
+        return super().send(request, **options)
 
 
 class Connection:

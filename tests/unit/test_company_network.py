@@ -1,0 +1,102 @@
+"""Indexes and registries behind a company's proxy and certificate authority."""
+
+import os
+
+import pytest
+
+from tests.support.locking import added, refusal
+from tests.support.packages import serve_index
+from tests.support.programs import from_debian
+from tests.support.servers import eventually, free_ports, listens, serving
+from tests.support.tls import private_ca
+from torchkiln.registry.connection import Connection
+
+# The proxies connect from this address, so an index can tell what went round them.
+BY_PROXY, DIRECTLY = "127.0.0.2", "127.0.0.1"
+
+
+@pytest.fixture(scope="module")
+def proxies(tmp_path_factory):
+    folder, (http, socks) = tmp_path_factory.mktemp("proxies"), free_ports(2)
+    (config := folder / "tinyproxy.conf").write_text(
+        f"Listen 127.0.0.1\nPort {http}\nBind {BY_PROXY}\nTimeout 60\n"
+    )
+    tinyproxy = [from_debian("tinyproxy", "tinyproxy-bin"), "-d", "-c", config]
+    microsocks = [from_debian("microsocks"), "-i", "127.0.0.1", "-p", socks, "-b", BY_PROXY]
+    with serving(folder / "http.log", *tinyproxy), serving(folder / "socks.log", *microsocks):
+        eventually(lambda: listens(http) and listens(socks), "the proxies")
+        yield {"http": f"127.0.0.1:{http}", "socks": f"127.0.0.1:{socks}"}
+
+
+@pytest.fixture(autouse=True)
+def no_proxy_of_this_machine(monkeypatch):
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+
+
+@pytest.fixture(params=["plain", "private CA", "trusted host"])
+def company_index(request, index, tmp_path, monkeypatch):
+    authority, tls = private_ca(tmp_path)
+    with serve_index(tmp_path / "company", None if request.param == "plain" else tls) as served:
+        served.wheel("ours", "1.0")
+        monkeypatch.setenv("PIP_INDEX_URL", served.url)
+        if request.param == "private CA":
+            monkeypatch.setenv("PIP_CERT", str(authority))
+        if request.param == "trusted host":
+            monkeypatch.setenv("PIP_TRUSTED_HOST", "127.0.0.1")
+        yield served
+
+
+@pytest.mark.parametrize(
+    ("variables", "client"),
+    [
+        ("PIP_PROXY=http://{http}", BY_PROXY),
+        ("PIP_PROXY={http}", BY_PROXY),
+        ("PIP_PROXY=http://{http} NO_PROXY=127.0.0.1", BY_PROXY),
+        (
+            "PIP_PROXY=http://{http} http_proxy=socks5://{http} https_proxy=socks5://{http}",
+            BY_PROXY,
+        ),
+        ("http_proxy={http} https_proxy={http}", BY_PROXY),
+        ("ALL_PROXY=socks5://{socks}", BY_PROXY),
+        ("ALL_PROXY=http://{http} NO_PROXY=.example.com,127.0.0.1", DIRECTLY),
+    ],
+)
+def test_every_request_goes_where_pips_would(
+    lock, company_index, proxies, monkeypatch, variables, client
+):
+    for pair in variables.format(**proxies).split():
+        monkeypatch.setenv(*pair.split("="))
+    assert added(lock(["pip: ours"])) == {"ours": "1.0"}
+    assert company_index.clients == {client}
+
+
+# The resolver reads 127.1 as 127.0.0.1, and torchkiln takes it for the name of another machine.
+@pytest.mark.parametrize(("name", "client"), [("127.1", BY_PROXY), ("127.0.0.1", DIRECTLY)])
+@pytest.mark.parametrize("proxy", ["http://{http}", "socks5://{socks}"])
+def test_a_registry_is_reached_by_the_proxy_unless_it_is_on_loopback(
+    index, proxies, monkeypatch, proxy, name, client
+):
+    monkeypatch.setenv("ALL_PROXY", proxy.format(**proxies))
+    host = f"{name}:{index.address.rpartition(':')[2]}"
+    assert "arrow" in Connection(host, insecure=[host]).request("GET", "/simple").text
+    assert index.clients == {client}
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "cause"),
+    [
+        ("PIP_PROXY", "127.0.0.1:8o80", "pip's configuration: 'http://127.0.0.1:8o80' is not an"),
+        ("HTTPS_PROXY", "http://ci:fore/aft@127.0.0.1:9", "HTTPS_PROXY: The password in"),
+        ("http_proxy", "ci:fore/aft@127.0.0.1:9", "HTTP_PROXY: The password in"),
+        ("ALL_PROXY", "socks://ci:fore@127.0.0.1:9", "socks://****@127.0.0.1:9 is not a kind"),
+        ("PIP_CERT", os.devnull, f"The certificates in {os.devnull} cannot be loaded"),
+        ("PIP_CERT", "/", "The certificates in / cannot be loaded"),
+        ("PIP_CLIENT_CERT", "/absent.pem", "The certificates in /absent.pem cannot be loaded"),
+    ],
+)
+def test_a_setting_that_cannot_be_used_is_named(lock, monkeypatch, variable, value, cause):
+    monkeypatch.setenv(variable, value)
+    said = refusal(lock, ["pip: arrow>14"])
+    assert cause in said
+    assert "fore" not in said
