@@ -1,4 +1,4 @@
-# The only workflow that pull requests start. It has no secrets, and runs on GitHub's machines.
+# The only workflow that pull requests start. It has no secrets, and they run on GitHub's machines.
 name: Check
 
 on:
@@ -16,7 +16,8 @@ concurrency:
 
 jobs:
   check:
-    runs-on: ubuntu-24.04
+    # The weekly run needs about 50 GB of disk, which is more than a standard runner promises.
+    runs-on: ${{ github.event_name == 'schedule' && vars.FULL_CHECK_RUNNER || 'ubuntu-24.04' }}
     timeout-minutes: 300
     strategy:
       fail-fast: false

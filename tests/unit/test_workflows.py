@@ -38,7 +38,10 @@ def test_a_pull_request_reaches_no_secret_and_no_runner_of_ours():
     open_to_forks = {name: set(each["on"]) - trusted for name, each in WORKFLOWS.items()}
     assert {name: on for name, on in open_to_forks.items() if on} == {"check": {"pull_request"}}
     assert "secrets" not in str(WORKFLOWS["check"])
-    assert {job["runs-on"] for job in WORKFLOWS["check"]["jobs"].values()} == {"ubuntu-24.04"}
+    assert {job["runs-on"] for job in WORKFLOWS["check"]["jobs"].values()} == {
+        "ubuntu-24.04",
+        "${{ github.event_name == 'schedule' && vars.FULL_CHECK_RUNNER || 'ubuntu-24.04' }}",
+    }
 
 
 def jobs_that_may(scope):
