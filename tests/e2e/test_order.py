@@ -6,7 +6,6 @@ import pytest
 
 from tests.support.keys import offline_signing
 from tests.support.proxy import behind, proxy_before
-from tests.support.released import extract_release
 from tests.support.shelf import shelve
 from tests.support.staging import picked, publish, results_of, stage
 from tests.support.tiny_images import history, mirror, push, tiny_image, tiny_root
@@ -210,11 +209,6 @@ def test_a_variant_may_have_the_name_of_a_kind_of_tag(app, variant):
     roll_back(app, variant, None, "", None)
     assert named_by(app, variant) == first.digest
     assert Retention(app, Policy(1)).removals() == []
-
-
-@pytest.fixture(scope="module")
-def release(tmp_path_factory):
-    return extract_release(tmp_path_factory.mktemp("release"))
 
 
 class TestWhatTheFirstReleaseWithdrew:

@@ -14,7 +14,7 @@ import pytest
 
 from tests.recipes.conftest import reviews, tiny  # noqa: F401
 from tests.support.packages import serve_index
-from tests.support.released import CHECKOUT, extract_release, losses
+from tests.support.released import CHECKOUT, losses
 
 pytestmark = pytest.mark.slow
 
@@ -63,11 +63,6 @@ def test_new_fault(against_base):
     against_base(lambda each: {name: name for name in each.inventory.versions}, "Remove it.")
 """
 STEPS = 200
-
-
-@pytest.fixture(scope="module")
-def release(tmp_path_factory):
-    return extract_release(tmp_path_factory.mktemp("release"))
 
 
 @pytest.fixture(scope="module")

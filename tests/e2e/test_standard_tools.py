@@ -14,7 +14,6 @@ from tests.support.keys import offline_signing
 from tests.support.packages import git
 from tests.support.programs import conda
 from tests.support.proxy import HANG_UP, proxy_before
-from tests.support.released import extract_release
 from tests.support.small_base import pass_tests, remove_images, small_base  # noqa: F401
 from tests.support.tiny_images import certificate_of, push, tiny_image
 from tests.support.workspace import REPOSITORY
@@ -203,13 +202,11 @@ def test_a_registry_that_takes_no_attachments_still_gets_the_release(proxy, ours
     assert "takes no attachments" in capsys.readouterr().err
 
 
-def test_what_the_first_release_signed_verifies_and_gains_the_rest(
-    registry, cosign, ours, tmp_path
-):
-    app, old = app_at(registry), extract_release(tmp_path)
+def test_what_the_first_release_signed_verifies_and_gains_the_rest(registry, cosign, ours, release):
+    app = app_at(registry)
     image = tiny_image(app)
     reference = app.reference.with_digest(image.manifest.digest)
-    tag, *_ = old.ask(OLD_PUSH, reference, certificate_of(image).dump(), ours.source)
+    tag, *_ = release.ask(OLD_PUSH, reference, certificate_of(image).dump(), ours.source)
     assert verify(app, reference, key=ours.public).authenticated
     assert not cosign(reference)
 

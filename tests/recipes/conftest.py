@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.released import release  # noqa: F401
+
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
 OPINIONS = {"positive": ["great", "lovely", "fine"], "negative": ["awful", "dull", "weak"]}

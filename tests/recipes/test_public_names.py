@@ -17,7 +17,6 @@ import pytest
 import torch
 
 import recipes
-from tests.support.released import extract_release
 
 ROOT = Path(__file__).parents[2]
 
@@ -140,9 +139,9 @@ def test_recipes_keep_their_names(cli):
 
 
 @pytest.fixture(scope="module")
-def pinned(tmp_path_factory):
+def pinned(release):
     """People have copied the release's built-in recipes, and started runs with its trainer."""
-    return extract_release(tmp_path_factory.mktemp("release")).folder / "recipes"
+    return release.folder / "recipes"
 
 
 def test_copied_recipes_import_and_their_calls_fit(pinned):

@@ -60,7 +60,9 @@ class Source:
 CHECKOUT = Source(REPOSITORY)
 
 
-def extract_release(folder):
+@pytest.fixture(scope="session")
+def release(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("release")
     # In a container, the checkout may belong to another user.
     git = ["git", "-c", f"safe.directory={REPOSITORY}", "archive", RELEASE]
     archive = subprocess.run(git, cwd=REPOSITORY, capture_output=True, timeout=120)

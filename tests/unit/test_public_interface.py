@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.support.released import CHECKOUT, extract_release, losses
+from tests.support.released import CHECKOUT, losses
 from torchkiln.formats import checks
 
 TASKS = """
@@ -48,11 +48,6 @@ VARIABLES = {
     "TORCHKILN_JOBS": "3",
     "TORCHKILN_HOME": "elsewhere",
 }
-
-
-@pytest.fixture(scope="module")
-def release(tmp_path_factory):
-    return extract_release(tmp_path_factory.mktemp("release"))
 
 
 @pytest.fixture(scope="module")
