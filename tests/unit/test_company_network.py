@@ -9,6 +9,7 @@ from tests.support.packages import serve_index
 from tests.support.programs import from_debian
 from tests.support.servers import eventually, free_ports, listens, serving
 from tests.support.tls import private_ca
+from torchkiln.errors import Unavailable
 from torchkiln.registry.connection import Connection
 
 # The proxies connect from this address, so an index can tell what went round them.
@@ -29,22 +30,30 @@ def proxies(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def no_proxy_of_this_machine(monkeypatch):
-    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
-        monkeypatch.delenv(name)
+def no_network_settings_of_this_machine(monkeypatch):
+    for name in list(os.environ):
+        if name.upper().endswith(("_PROXY", "_CERT", "_CERT_FILE", "_CA_BUNDLE", "_TRUSTED_HOST")):
+            monkeypatch.delenv(name)
 
 
-@pytest.fixture(params=["plain", "private CA", "trusted host"])
-def company_index(request, index, tmp_path, monkeypatch):
-    authority, tls = private_ca(tmp_path)
-    with serve_index(tmp_path / "company", None if request.param == "plain" else tls) as served:
+@pytest.fixture
+def private_index(index, tmp_path, monkeypatch):
+    """Its CA is ca.crt in the working directory, which is also HOME."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with serve_index(tmp_path / "company", private_ca(tmp_path)[1]) as served:
         served.wheel("ours", "1.0")
         monkeypatch.setenv("PIP_INDEX_URL", served.url)
-        if request.param == "private CA":
-            monkeypatch.setenv("PIP_CERT", str(authority))
-        if request.param == "trusted host":
-            monkeypatch.setenv("PIP_TRUSTED_HOST", "127.0.0.1")
         yield served
+
+
+@pytest.fixture(params=["plain", "PIP_CERT=ca.crt", "PIP_TRUSTED_HOST=127.0.0.1"])
+def company_index(request, index, monkeypatch):
+    if request.param == "plain":
+        index.wheel("ours", "1.0")
+        return index
+    monkeypatch.setenv(*request.param.split("="))
+    return request.getfixturevalue("private_index")
 
 
 @pytest.mark.parametrize(
@@ -81,6 +90,29 @@ def test_a_registry_is_reached_by_the_proxy_unless_it_is_on_loopback(
     host = f"{name}:{index.address.rpartition(':')[2]}"
     assert "arrow" in Connection(host, insecure=[host]).request("GET", "/simple").text
     assert index.clients == {client}
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "PIP_CERT=~/ca.crt",
+        "SSL_CERT_FILE=ca.crt",
+        "REQUESTS_CA_BUNDLE=ca.crt",
+        "CURL_CA_BUNDLE=ca.crt",
+        "PIP_TRUSTED_HOST=::1 127.0.0.1",
+    ],
+)
+def test_a_private_ca_is_taken_as_pip_takes_it(lock, private_index, monkeypatch, setting):
+    monkeypatch.setenv(*setting.split("="))
+    assert added(lock(["pip: ours"])) == {"ours": "1.0"}
+
+
+@pytest.mark.parametrize("host", ["", "https://127.0.0.1/", "127.0.0.1/simple", "127.0.0.1:8o80"])
+def test_an_unknown_ca_is_refused_with_the_fix(lock, private_index, monkeypatch, host):
+    monkeypatch.setenv("PIP_TRUSTED_HOST", host)
+    said = refusal(lock, ["pip: ours"], kind=Unavailable)
+    assert "Set `ca_bundle` for a private CA" in said
+    assert private_index.requests == []
 
 
 @pytest.mark.parametrize(

@@ -153,10 +153,10 @@ class IndexClient:
 
 
 def unreachable(url: str, reason: object) -> Unavailable:
-    return Unavailable(
-        f"{without_userinfo(url)} cannot be fetched: {reason}.",
-        "Check the network, and `pip config list`.",
-    )
+    fix = "Check the network, and `pip config list`."
+    if "CERTIFICATE_VERIFY_FAILED" in str(reason):
+        fix = "Set `ca_bundle` for a private CA. pip's `trusted-host` takes HOST or HOST:PORT."
+    return Unavailable(f"{without_userinfo(url)} cannot be fetched: {reason}.", fix)
 
 
 def _with_login(url: str, header: str) -> str:

@@ -2,9 +2,12 @@
 
 import ast
 import sys
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+from urllib.parse import urlsplit
 from urllib.request import getproxies
 
 from requests.utils import get_environ_proxies, select_proxy
@@ -43,7 +46,7 @@ class Indexes:
             self,
             urls=(*main, *self.urls[1:], *expanded(pip_request.extra_indexes)),
             find_links=self.find_links + expanded(pip_request.find_links),
-            trusted_hosts=(*self.trusted_hosts, *pip_request.trusted_hosts),
+            trusted_hosts=(*self.trusted_hosts, *_hosts(pip_request.trusted_hosts)),
         )
 
 
@@ -56,11 +59,24 @@ def host_indexes(ca_bundle: Path | None) -> Indexes:
     return Indexes(
         urls=() if offline else tuple(map(_as_url, urls)),
         find_links=tuple(map(_as_url, links)),
-        trusted_hosts=tuple(config.get("trusted-host", "").split()),
-        certificates=config.get("cert") or (str(ca_bundle) if ca_bundle else None),
-        client_certificate=config.get("client-cert"),
+        trusted_hosts=tuple(_hosts(config.get("trusted-host", "").split())),
+        certificates=_absolute(config.get("cert") or ca_bundle),
+        client_certificate=_absolute(config.get("client-cert")),
         proxy=_pips_proxy(config),
     )
+
+
+def _hosts(texts: Iterable[str]) -> Iterator[str]:
+    """Like pip, trust nothing for a text that is not HOST or HOST:PORT."""
+    for text in texts:
+        with suppress(ValueError):
+            if (parts := urlsplit(f"//{text}")).netloc == text and parts.port != 0:
+                yield text
+
+
+def _absolute(path: str | Path | None) -> str | None:
+    """uv runs in another folder."""
+    return str(Path(path).expanduser().absolute()) if path else None
 
 
 def _pips_proxy(config: dict[str, str]) -> str | None:

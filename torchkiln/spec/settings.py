@@ -17,7 +17,7 @@ from torchkiln.spec.fleet import Fleet
 from torchkiln.spec.vulnerabilities import VulnerabilityPolicy
 
 FILE_NAMES = ("torchkiln.yaml", "torchkiln.yml")
-_CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "PIP_CERT")
+_CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "PIP_CERT", "CURL_CA_BUNDLE")
 
 
 def _prefix(value: str) -> str:
@@ -44,7 +44,7 @@ def _default_home() -> Path:
 
 def _default_ca_bundle() -> Path | None:
     paths = (Path(os.environ[name]) for name in _CA_VARIABLES if os.environ.get(name))
-    return next((path for path in paths if path.is_file()), None)
+    return next((path.absolute() for path in paths if path.is_file()), None)
 
 
 Prefix = Annotated[str, AfterValidator(_prefix)]
