@@ -113,8 +113,8 @@ def test_the_third_runner_publishes_and_new_hardware_adds_a_certificate(staged, 
     assert "2 x Test GPU" in publisher("verify", release["reference"], "--level=multi-gpu").out
 
 
-def test_what_plain_push_published_can_be_tested_again(shipped_pytorch, kiln):
-    reference = f"{shipped_pytorch.env['TORCHKILN_REGISTRY']}/pytorch:cpu"
+def test_what_plain_push_published_can_be_tested_again(shipped, kiln):
+    reference = f"{shipped.env['TORCHKILN_REGISTRY']}/pytorch:cpu"
     [report] = kiln("test", "--ref", reference, "--only=nccl", "--json").json
     assert (report["image"], report["variant"], report["level"]) == ("pytorch", "cpu", None)
     assert "/pytorch@sha256:" in report["reference"]

@@ -223,7 +223,7 @@ def test_replacing_torch_on_purpose(kiln, run_in):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_behind_a_proxy_steps_get_it_and_the_image_does_not(kiln, cpu_base, docker, run_in):
     """Nothing listens there, so a request to the registry or among the ranks would fail."""
     proxy = f"http://127.0.0.1:{free_ports(1)[0]}"
