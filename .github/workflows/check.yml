@@ -1,4 +1,4 @@
-# The only workflow that pull requests start. It has no secrets, and they run on GitHub's machines.
+# The only workflow that pull requests start. It has no secrets, and gives them GitHub's machines.
 name: Check
 
 on:
