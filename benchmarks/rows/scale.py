@@ -21,7 +21,7 @@ def status(lab: Lab, repeats: int) -> list[Figure]:
 
     def measure(count: int) -> Observed:
         observed = lab.invoke(roots[count], "status", "--json")
-        locked = [each for each in json.loads(observed.output) if each["lock"] == "current"]
+        locked = {row["image"] for row in json.loads(observed.output) if row["lock"] == "current"}
         _require(len(locked), count, "locked images")
         return observed
 
@@ -58,7 +58,7 @@ def catalog(lab: Lab, repeats: int) -> list[Figure]:
 
 
 def _workspace_of(lab: Lab, name: str, count: int) -> Path:
-    """pytorch, and copies of nlp. Each has four variants, of which `cpu` is locked."""
+    """pytorch, and copies of nlp. Of their variants, `cpu` and `cuda` are locked."""
     root = lab.workspace(f"{name}-{count}")
     for number in range(count):
         shipped = "nlp" if number else "pytorch"
