@@ -7,14 +7,23 @@ from urllib.parse import quote, unquote, urlsplit
 from torchkiln.errors import BadInput
 from torchkiln.hashing import hash_data
 
+# A user's name may be an e-mail address, and is neither localhost nor an IP address.
+_USER = r"(?:[^/@:\s]*@)?(?!localhost:|\d+(?:\.\d+){3}:\d+/)[^/@:\s\[]*:"
 # A password may have a slash as people type it. So whatever follows a colon and is no port is one.
-_PASSWORD = r"[^/@:\s\[]*:(?!(?:\d{1,5}|\$\{\w+\})/)[^@\s]*@"
-# So is what reads as a port, if it follows a bare name and a full host name comes after the @.
-_HOST = r"(?:[\w.-]+\.[a-z]{2,}|\d+(?:\.\d+){3})(?::\d|/)"
-_LIKE_A_PORT = rf"(?!localhost:)[\w-]*:\d+/[^@\s]*@(?={_HOST})"
-_USERINFO = re.compile(rf"(?<=://)(?:{_PASSWORD}(?:[^/\s]*@)?|{_LIKE_A_PORT}|[^/\s]*@)")
+_PASSWORD = r"(?:[^/@:\s]*@)?[^/@:\s\[]*:(?!(?:\d{1,5}|\$\{\w+\})/)[^@\s]*@"
+# So is what reads as a port, if a host may follow the @.
+_HOST = r"(?:(?:[\w-]+\.)*\d*[^\W\d][\w-]*\.?|\d+(?:\.\d+){3}|\[[\w:]+\]|\$\{\w+\})(?![\w.-])"
+_LIKE_A_PORT = rf"(?<!ssh://){_USER}\d+/(?:[^@\s]*@){{1,9}}?(?={_HOST})"
+# But in a git address, the @ after NAME.git begins a revision. So does one that no path follows.
+_REVISION = (
+    r"(?:(?<=git\+https://)|(?<=git\+http://))[^/\s]*/[^@\s]*"
+    r"(?:\.git/?@(?![^#\s]*\.git\b)[^@\s]*|@[^/@#\s]*(?:#[^@\s]*)?)(?!\S)"
+)
+_USERINFO = re.compile(
+    rf"(?<=://)(?:(?:{_PASSWORD}|(?!{_REVISION}){_LIKE_A_PORT})(?:[^/\s]*@)?|[^/\s]*@)"
+)
 _SECRET_PARAMETER = re.compile(
-    r"([?&][\w.-]*(?:token|key|sig|secret|passw|auth|credential|jwt)[\w.-]*=)"
+    r"([?&][\w.-]{0,99}(?:token|key|sig|secret|passw|auth|credential|jwt)[\w.-]{0,99}=)"
     r"(?!\$\{\w+\}|\*{4})([^&#\s'\"]+)",
     re.IGNORECASE,
 )
@@ -57,7 +66,8 @@ def check_url(url: str, where: object) -> str:
             f"The password in {shown} has a character that has a meaning in an address.",
             "Write / as %2F, # as %23, ? as %3F, [ as %5B and ] as %5D. "
             "In a spec, ${VARIABLE} in place of the password needs none of that. "
-            "If it has no password, check its port, and write an @ in its path as %40.",
+            "If it has no password, check its port, and write an @ in its path as %40, "
+            "or a / in a git revision as %2F.",
             where=where,
         )
     try:

@@ -10,7 +10,7 @@ from tests.support.locking import added, refusal
 from tests.support.packages import write_wheel
 from tests.support.servers import serving_http
 from torchkiln.credentials import check_url, redact, without_credentials
-from torchkiln.errors import Unavailable
+from torchkiln.errors import BadInput, Unavailable
 from torchkiln.lock import downloads, index_client
 from torchkiln.lock.indexes import host_indexes
 
@@ -59,7 +59,14 @@ def test_a_misread_password_in_a_variable_is_refused(lock, monkeypatch, variable
         "git+https://git.example.com:8443/team/ours.git@v1.2",
         "git+https://gitlab:8443/team/ours.git@release-1.2/fix",
         "git+https://gitlab:8443/team/ours.git@1.2.3.4",
-        "http://devpi.example.com:3141/team@example.com/prod/+simple",
+        "git+https://host:8443/repo@v1.2",
+        "git+https://host:8443/repo@main#subdirectory=python/ours",
+        "git+https://host:8443/repo@feature%2Fours",
+        "git+https://host:8443/repo.git@feature/ours",
+        "git+ssh://host:2222/repo@feature/ours",
+        "https://files.example.com:8443/ours@1.2/file.whl",
+        "http://10.0.0.5:3141/team@example.com/prod/+simple",
+        "http://devpi.example.com:3141/team%40example.com/prod/+simple",
         "http://localhost:3141/team@example.com/prod/+simple",
         "git+https://git.example.com:${PORT}/ours.git@main",
         "https://pkgs.example.com/org/_packaging/feed@Release/pypi/simple",
@@ -69,6 +76,32 @@ def test_a_misread_password_in_a_variable_is_refused(lock, monkeypatch, variable
 )
 def test_an_address_without_a_secret_stays_as_it_is(url):
     assert check_url(url, None) == redact(url) == without_credentials(url) == url
+
+
+@pytest.mark.parametrize("user", ["ci", "first.last", "first@example.com"])
+@pytest.mark.parametrize("password", ["12/fore", "12/fore@aft", "12/fore.git"])
+@pytest.mark.parametrize(
+    "address",
+    [
+        "https://{}@nexus/simple",
+        "https://{}@nexus:8081/simple",
+        "https://{}@pypi.example.com",
+        "https://{}@[::1]/simple",
+        "git+https://{}@gitlab/team/ours.git",
+        "git+https://{}@gitlab/team/ours@v1",
+    ],
+)
+def test_a_password_that_reads_as_a_port_is_refused_and_not_shown(address, user, password):
+    with pytest.raises(BadInput, match=r"Write / as %2F.*@ in its path as %40") as error:
+        check_url(address.format(f"{user}:{password}"), None)
+    assert "fore" not in str(error.value)
+    assert "aft" not in str(error.value)
+
+
+def test_a_login_before_a_port_and_a_revision_is_all_that_is_dropped():
+    for login in ("${TOKEN}", "ci:${TOKEN}"):
+        url = check_url(f"git+https://{login}@host:8443/repo@main", None)
+        assert without_credentials(url) == "git+https://host:8443/repo@main"
 
 
 def test_a_token_in_a_query_is_sent_and_not_locked(lock, index):
