@@ -19,9 +19,10 @@ def test_users_text_stays_text(kiln, engine, run_in):
     spec = {
         "base": "cpu",
         "description": ODD,
-        "args": {"ARGUMENT": ODD},
+        "args": {"ARGUMENT": {"text": ODD}},
         "steps": [
-            {"env": {"MANY": ODD, "ONE": one_line, "PATH": {"prepend": "/a $b", "append": "/z"}}},
+            {"env": {"MANY": {"text": ODD}, "ONE": {"text": one_line}}},
+            {"env": {"PATH": {"prepend": {"text": "/a $b"}, "append": "/z"}}},
             {
                 "env": {
                     "UNSET": {"append": ["/x", "/y"]},
@@ -30,14 +31,14 @@ def test_users_text_stays_text(kiln, engine, run_in):
             },
             {"env": {"ALSO": {"append": "-g", "separator": " "}}},
             {"run": f"cat > /script <<'END'\n{ODD}\nEND"},
-            {"run": 'printf %s "$STEP$ARGUMENT" > /variables', "env": {"STEP": ODD}},
-            {"copy": {"from": name, "to": "/in \"$HOME\" 'x'/"}},
+            {"run": 'printf %s "$STEP$ARGUMENT" > /variables', "env": {"STEP": {"text": ODD}}},
+            {"copy": {"from": name, "to": {"text": "/in \"$HOME\" 'x'/"}}},
         ],
         "user": "1234:99",
-        "workdir": "/opt/a $b",
+        "workdir": {"text": "/opt/a $b"},
         "entrypoint": ["env", ODD],
         "cmd": "echo '$x y'",
-        "labels": {"team": one_line},
+        "labels": {"team": {"text": one_line}},
     }
     kiln.spec(json.dumps(spec).encode())
     kiln("build", "test", "--only", "environment-is-as-declared")
@@ -58,6 +59,45 @@ def test_users_text_stays_text(kiln, engine, run_in):
     assert runtime == ["1234:99", "/opt/a $b", ["env", ODD], ["echo", "$x y"]]
     files = run_in(image, "cat", "/script", "/variables", f"/in \"$HOME\" 'x'/{name}")
     assert files == f"{ODD}\n{ODD}{ODD}content"
+
+
+def test_variables_are_expanded_from_the_image_at_that_step(kiln, engine, run_in):
+    spec = """
+        base: cpu
+        args: {V: "1", PREFIX: {expand: /opt/v$V}}
+        steps:
+          - env:
+              APP: {expand: $PREFIX/app}
+              ODD: {expand: '${APP}x $$V "\\ `id`'}
+              PATH: {prepend: [{expand: $APP/bin}, /plain]}
+              V: {expand: $V.0}
+          - run: printf %s "$OWN" > /own
+            env: {OWN: {expand: '$ODD $$V `id`'}}
+          - env: {APP: /srv}
+        workdir: {expand: $APP$PREFIX}
+        labels: {prefix: {expand: $PREFIX}}
+    """
+    kiln.spec(spec, "expanding")
+    kiln("build", "--build-arg", "V=2")
+    config = engine.config(image := "torchkiln/expanding:default")
+    odd = '/opt/v2/appx $V "\\ `id`'
+    assert [config.env[name] for name in ("APP", "ODD", "V")] == ["/srv", odd, "2.0"]
+    assert config.env["PATH"].startswith("/opt/v2/app/bin:/plain:/usr/local/sbin:")
+    assert (config.runtime["WorkingDir"], config.labels["prefix"]) == ("/srv/opt/v2", "/opt/v2")
+    assert run_in(image, "cat", "/own") == f"{odd} $V `id`"
+
+    kiln.spec(spec.partition("workdir:")[0], "expanding")
+    kiln("build", "test", "--only", "environment-is-as-declared", "--build-arg", "V=2")
+
+    kiln.spec("base: cpu\nsteps:\n  - env: {MPI_HOME: {expand: $OPAL_PREFIX}}", "expanding")
+    assert "image.yaml:3: The image has no variable OPAL_PREFIX" in kiln("build", status=2).err
+
+
+def test_a_command_that_fails_before_others_fails_the_step(kiln):
+    kiln.spec("base: cpu\nsteps:\n  - run:\n    - cd /nowhere && make\n    - echo done")
+    error = kiln("build", status=1).err
+    assert "image.yaml:3: The step `run: cd /nowhere && make ...` failed." in error
+    assert "/nowhere: No such file or directory" in error
 
 
 def test_copy_download_arguments_and_uninstall(kiln, server, run_in):

@@ -14,7 +14,9 @@ from torchkiln.build.dockerfile import render
 from torchkiln.build.inputs import NO_SITE, inputs_hash
 from torchkiln.build.plan import Plan
 from torchkiln.errors import BadInput
+from torchkiln.parsing.shell import read_script
 from torchkiln.spec.settings import Settings
+from torchkiln.spec.steps.script import CHECK
 from torchkiln.spec.workspace import Workspace
 
 reuses_its_workspace = settings(
@@ -35,6 +37,7 @@ pieces = [
     "<<E",
     "[",
     "--",
+    "\nE\n",
     "\nUSER x",
     "\u2028",
     "é",
@@ -70,17 +73,21 @@ def expanded(quoted, arguments):
     )
 
 
+def ends_its_heredocs(command):
+    return read_script(command).open_heredoc is None
+
+
 @reuses_its_workspace
-@given(value=texts, command=texts.filter(str.strip))
+@given(value=texts, command=texts.filter(str.strip).filter(ends_its_heredocs))
 def test_text_adds_no_instruction_and_reads_back_the_same(kiln, value, command):
     def rendered(value, command):
-        steps = [{"env": {"X": value}}, {"run": command}]
+        steps = [{"env": {"X": {"text": value}}}, {"run": command}]
         spec = {
             "base": "cpu",
             "description": value,
             "steps": steps,
             "cmd": [value],
-            "labels": {"l": value},
+            "labels": {"l": {"text": value}},
         }
         return render(plan_for(kiln, spec), NO_SITE)
 
@@ -92,7 +99,7 @@ def test_text_adds_no_instruction_and_reads_back_the_same(kiln, value, command):
     assert expanded(env.removeprefix("X="), dockerfile.arguments) == value
     run = re.sub(r"^--mount=\S+ +", "", run, count=1)
     script = json.loads(run)[-1].removeprefix("set -e\n") if run.startswith("[") else run
-    assert script == command.strip("\n")
+    assert re.sub(r"^set -e; +", "", script).replace(CHECK, "") == command.strip("\n")
     assert json.loads(cmd) == [value]
 
 
@@ -113,6 +120,9 @@ keys = st.sampled_from(
         "user",
         "args",
         "prepend",
+        "expand",
+        "text",
+        "workdir",
         "cmd",
     ]
 )
@@ -146,13 +156,15 @@ def test_rendered_dockerfiles_pass_hadolint(kiln, site):
         steps:
           - apt: [git, curl=7.*]
           - uninstall: sympy
+          - env: {{C: /opt, D: {{expand: $C/$A}}}}
           - env: {{PATH: {{prepend: /opt/bin}}, B: "c\\nd"}}
           - run: make | tee log
             env: {{JOBS: 4}}
             secrets: TOKEN
           - run: |
               # a comment
-              make install
+              make && make install
+              ldconfig
           - copy: {{from: image.yaml, to: /opt/, mode: 644}}
           - download: {{url: "https://a.test/b.tgz", sha256: {"0" * 64}, to: /opt, extract: yes}}
         user: "1000"

@@ -22,7 +22,7 @@ steps:
     only: 24.10
   - pip: transformers >= 4.5, <5
   - pip: accelerate datasets[audio,vision]
-  - env: {A: on, B: no, C: 1, D: 010, E: 1.50, F: , G: null}
+  - env: {A: on, B: no, C: 1, D: 010, E: 1.50, F: , G: "null"}
 cmd: python -c 'print(1)'
 user: null
 """
@@ -144,9 +144,12 @@ MISTAKES = [
     ("description: x\nparent: nobody", 2, "There is no image 'nobody'"),
     ("description: x\nparent: app", 2, "cycle: app -> app"),
     ("base: cpu\n\tsteps: []", 2, "Indent with spaces"),
-    ("base: cpu\n---\nbase: cpu", 2, "This is not YAML"),
+    ("base: cpu\n---\nbase: cpu", 2, "a second YAML document"),
     ("base: cpu\nlabels: &a {x: *a}", 2, "an alias contains itself"),
     ("base: " + "[" * 5000, 1, "nested more than"),
+    ("base: cpu\nimports: [" + "x," * 490_000 + "]", 2, "more than the limit of 10,000 values"),
+    (STEPS + "run: " + "x " * 490_000, 3, "longer than the limit of 16,000"),
+    ("base: cpu\nexpose: [" + ("1 " * 6000 + ", ") * 2 + "]", 2, "limit of 10,000 values"),
     (BOMB, 1, "With its aliases expanded"),
     ("base: cpu\n#" + "x" * 1_000_000, 1, "larger than the limit of 1 MB"),
 ]
@@ -189,6 +192,13 @@ def test_settings_come_from_the_file_and_variables_override_them(kiln, monkeypat
     assert load_settings(kiln.root).mirrors == {"nvcr.io": "c.test", "docker.io": "d.test/hub"}
 
 
+def test_two_files_of_settings_are_refused(kiln):
+    kiln.write("torchkiln.yaml", "jobs: 2")
+    kiln.write("torchkiln.yml", "registry: a.test/team")
+    with pytest.raises(BadInput, match=r"^torchkiln\.yaml:1: There is a torchkiln\.yml beside"):
+        load_settings(kiln.root)
+
+
 @pytest.mark.parametrize(
     ("name", "value"),
     [
@@ -196,6 +206,7 @@ def test_settings_come_from_the_file_and_variables_override_them(kiln, monkeypat
         ("REGISTRY", "team"),
         ("TEST_SECONDS", "soon"),
         ("GPUS", "many"),
+        ("HOME", "~no-such-user/kiln"),
     ],
 )
 def test_a_bad_setting_names_its_variable(kiln, monkeypatch, name, value):

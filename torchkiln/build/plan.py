@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from torchkiln.build.quoting import passed_texts
 from torchkiln.formats.lock import BasePin, LockedBase, LockedPackage, Section
+from torchkiln.parsing.variables import filled, names_in
 from torchkiln.spec.fleet import Fleet
 from torchkiln.spec.steps.step import LockedStep, Step
 from torchkiln.spec.variant import Variant
@@ -141,14 +142,40 @@ class Plan:
         ]
         return replace(self, stages=stages)
 
-    def declared_env(self, base_env: dict[str, str]) -> dict[str, str]:
+    def declared_env(self, base_env: Mapping[str, str]) -> dict[str, str]:
         """The variables that `env` steps set, with their final values."""
-        env: dict[str, str] = {}
-        for planned in self.steps:
-            env |= planned.step.variables(base_env | env)
-        return env
+        return self._variables(base_env)[0]
+
+    def last_variables(self, base_env: Mapping[str, str]) -> dict[str, str]:
+        """The variables that `workdir` and `labels` may expand."""
+        return _with_args(self._variables(base_env)[1], self.variant) | self.job_env
+
+    @property
+    def expands_last(self) -> bool:
+        """Whether `workdir` or a label names a variable."""
+        texts = [self.variant.inherited("workdir"), *self.variant.labels.values()]
+        return any(map(names_in, texts))
+
+    def _variables(self, base_env: Mapping[str, str]) -> tuple[dict[str, str], dict[str, str]]:
+        """Those that `env` steps set, and all that a further step would see."""
+        declared: dict[str, str] = {}
+        known = dict(base_env)
+        for stage in self.stages:
+            known = _with_args(known, stage.variant)
+            for planned in stage.steps:
+                own = planned.step.variables(known)
+                declared |= own
+                known |= own
+        return declared, known
 
     @property
     def job_env(self) -> dict[str, str]:
         declared = self.declared_env({})
         return {name: value for name, value in JOB_ENV.items() if name not in declared}
+
+
+def _with_args(before: Mapping[str, str], variant: Variant) -> dict[str, str]:
+    known = dict(before)
+    for name, text in variant.args.items():
+        known[name] = filled(text, known)
+    return known

@@ -4,10 +4,13 @@ import json
 import re
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 
 from torchkiln.credentials import without_credentials
 from torchkiln.hashing import hash_data
+from torchkiln.parsing.variables import Expanded, names_in, respelled
 from torchkiln.spec.steps.env import Extension
+from torchkiln.spec.steps.script import needs_set_e
 
 _ARCHIVES = (
     r"https?://(([a-z0-9-]+\.)*(archive|security|ports)\.ubuntu\.com/ubuntu(-ports)?"
@@ -50,10 +53,13 @@ def json_array(items: Sequence[str]) -> str:
 def script(command: str, variables: Mapping[str, str], secrets: Sequence[str]) -> str:
     """What follows RUN: plain shell where Docker would leave it alone, and otherwise JSON."""
     command = command.strip("\n")
-    prelude = [f"export {name}={shlex.quote(text)}" for name, text in variables.items()]
-    prelude += [f'{name}="$(cat /run/secrets/{name})"; export {name}' for name in secrets]
+    exports = [f"export {name}={_shell_word(text)}" for name, text in variables.items()]
+    readings = [f'{name}="$(cat /run/secrets/{name})"; export {name}' for name in secrets]
+    expands = any(map(names_in, variables.values()))
+    prelude = [*readings, *exports] if expands else [*exports, *readings]
     if all(map(_is_plain, [*prelude, command])):
-        return "; \\\n    ".join([*prelude, command])
+        options = ["set -e"] if needs_set_e(command) else []
+        return "; \\\n    ".join([*options, *prelude, command])
     lines = "\n".join(["set -e", *prelude, command]).split("\n")
     # Docker drops a continued line that starts with #, even within a string.
     spelled = (re.sub(r"^( *)#", r"\1\\u0023", _json_string(line)[1:-1]) for line in lines)
@@ -69,7 +75,13 @@ def archive_substitution(mirror: str) -> str:
 def _within_quotes(text: str) -> str:
     if passed := passed_texts([text]):
         return f"${{{next(iter(passed))}}}"
-    return re.sub(r'([\\$"])', r"\\\1", text)
+    return respelled(text, partial(re.sub, r'([\\$"])', r"\\\1"))
+
+
+def _shell_word(text: str) -> str:
+    if not isinstance(text, Expanded):
+        return shlex.quote(text)
+    return '"' + respelled(text, partial(re.sub, r'([\\$"`])', r"\\\1")) + '"'
 
 
 def _json_string(text: str) -> str:

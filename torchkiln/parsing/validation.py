@@ -21,7 +21,7 @@ _EXPECTED = {
 
 
 class Null(str):
-    """An unquoted `null` or `~`: absence after one of our keys, and text as a variable's value."""
+    """A key's unquoted `null` or `~`, or no value as in {a, b}. One of our keys is then absent."""
 
 
 class _Fix(str):
@@ -49,7 +49,7 @@ class Strict(BaseModel):
 Model = TypeVar("Model", bound=BaseModel)
 
 
-def problem(cause: str, fix: str, *, key: str | None = None) -> PydanticCustomError:
+def problem(cause: str, fix: str, *, key: str | int | None = None) -> PydanticCustomError:
     """What a validator raises. `key` points below the value that is being validated."""
     return PydanticCustomError("problem", "invalid", {"cause": cause, "fix": fix, "key": key})
 
@@ -80,7 +80,7 @@ def _explained(error: ErrorDetails, where: Location) -> BadInput:
     name = next((key for key in reversed(keys) if isinstance(key, str)), "the file")
     context = error.get("ctx", {})
     if error["type"] == "problem":
-        keys += [context["key"]] if context["key"] else []
+        keys += [context["key"]] if context["key"] is not None else []
         cause, fix = f"{context['cause']}.", context["fix"]
     elif isinstance(error["input"], _Fix):
         cause, fix = f"`{error['loc'][-1]}` is not a key here.", error["input"]

@@ -2,62 +2,32 @@
 
 from dataclasses import replace
 
-from ruamel.yaml import YAML
-from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
-from torchkiln.errors import BadInput
+from torchkiln.errors import BadInput, Problems
 from torchkiln.parsing.location import Keys, Location
+from torchkiln.parsing.pitfalls import Pitfalls
 from torchkiln.parsing.text_file import MAX_BYTES, read_text
 from torchkiln.parsing.validation import Null
-
-_MAX_VALUES = 50_000
-_MAX_DEPTH = 20
-_SYNTAX_FIX = (
-    "Indent with spaces, and put quotes around text that has `: `, ` #` or brackets in it, "
-    "or that starts with a symbol."
-)
+from torchkiln.parsing.values import MAX_VALUES
+from torchkiln.parsing.yaml_syntax import MAX_DEPTH, parse
 
 
 def load_yaml(where: Location) -> tuple[object, Location]:
     """Return the file's data, and a location that knows the line of every key in it."""
-    node = compose(read_text(where), where)
-    converter = _Converter(where)
-    data = converter.convert(node, ()) if node else None
+    text = read_text(where)
+    document = parse(text, where)
+    with Problems() as problems:
+        converter = _Converter(where, Pitfalls(text, where, document.unused_anchors), problems)
+        data = converter.convert(document.root, ()) if document.root else None
     return data, replace(where, lines=converter.lines)
-
-
-def compose(text: str, where: Location) -> Node | None:
-    try:
-        node: Node | None = YAML(typ="safe", pure=True).compose(text)
-    except MarkedYAMLError as error:
-        line = min(error.problem_mark.line + 1, len(text.splitlines()))
-        problem = " ".join(filter(None, [error.context, error.problem]))
-        raise BadInput(
-            f"This is not YAML: {problem}.", _SYNTAX_FIX, where=where.on_line(line)
-        ) from None
-    except (YAMLError, ValueError, AssertionError) as error:
-        line = text.count("\n", 0, getattr(error, "position", 0)) + 1
-        cause = f"This is not YAML: {str(error).splitlines()[0]}."
-        raise BadInput(cause, _SYNTAX_FIX, where=where.on_line(line)) from None
-    except RecursionError:
-        raise _too_deep(where) from None
-    return node
-
-
-def _too_deep(where: Location) -> BadInput:
-    return BadInput(
-        f"This is nested more than {_MAX_DEPTH} levels deep, or an alias contains itself.",
-        "Write the values out.",
-        where=where,
-    )
 
 
 class _Converter:
     """Counts as it copies, because a few aliases can stand for gigabytes."""
 
-    def __init__(self, where: Location):
-        self.where = where
+    def __init__(self, where: Location, pitfalls: Pitfalls, problems: Problems):
+        self.where, self.pitfalls, self.problems = where, pitfalls, problems
         self.lines: dict[Keys, int] = {}
         self.values = self.characters = 0
 
@@ -65,16 +35,25 @@ class _Converter:
         self._count(node, depth)
         self.lines.setdefault(keys, node.start_mark.line + 1)
         if isinstance(node, SequenceNode):
+            with self.problems.noting():
+                self.pitfalls.sequence(node, keys)
             return [self.convert(item, (*keys, i), depth + 1) for i, item in enumerate(node.value)]
         if isinstance(node, MappingNode):
             return self._mapping(node, keys, depth + 1)
-        if getattr(node, "style", None) or node.value not in ("", "null", "~"):
-            return node.value
-        return Null(node.value) if node.value else None
+        assert isinstance(node, ScalarNode), "there is no other kind of node"
+        text = node.value
+        with self.problems.noting():
+            text = self.pitfalls.scalar(node, keys)
+        is_item = bool(keys) and isinstance(keys[-1], int)
+        if node.style or text not in ("", "null", "~") or (text and is_item):
+            return text
+        return Null(text) if text else None
 
     def _mapping(self, node: MappingNode, keys: Keys, depth: int) -> dict[str, object]:
         merged: dict[str, object] = {}
         own: dict[str, object] = {}
+        with self.problems.noting():
+            self.pitfalls.mapping(node, keys)
         for key, value in node.value:
             self._count(key, depth)
             if not isinstance(key, ScalarNode):
@@ -96,17 +75,22 @@ class _Converter:
             else:
                 self.lines[*keys, key.value] = key.start_mark.line + 1
                 own[key.value] = self.convert(value, (*keys, key.value), depth)
+                if self.pitfalls.lacks_colon(key, value):
+                    own[key.value] = Null()
         return merged | own
 
     def _count(self, node: Node, depth: int) -> None:
         self.values += 1
         self.characters += len(node.value) if isinstance(node, ScalarNode) else 0
-        if depth > _MAX_DEPTH:
-            raise _too_deep(self._at(node))
-        if self.values > _MAX_VALUES or self.characters > MAX_BYTES:
+        if depth > MAX_DEPTH:
+            cause = (
+                f"Aliases nest this more than {MAX_DEPTH} levels deep, or an alias contains itself."
+            )
+            raise BadInput(cause, "Write the values out.", where=self._at(node))
+        if self.values > MAX_VALUES or self.characters > MAX_BYTES:
             raise BadInput(
                 f"With its aliases expanded, this file is past the limit of 1 MB "
-                f"or {_MAX_VALUES:,} values.",
+                f"or {MAX_VALUES:,} values.",
                 "Use fewer aliases. Images share steps through `parent`.",
                 where=self._at(node),
             )

@@ -8,7 +8,7 @@ from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from torchkiln.parsing.location import Location
 from torchkiln.parsing.text_file import encoding_of, read_text
 from torchkiln.parsing.values import split_words
-from torchkiln.parsing.yaml_file import compose
+from torchkiln.parsing.yaml_syntax import parse
 
 
 class SpecEditor:
@@ -16,7 +16,7 @@ class SpecEditor:
         self.file = where.file
         self.original = where.file.read_bytes()
         self._text = read_text(where)
-        self._root = compose(self._text, where)
+        self._root = parse(self._text, where).root
         self._edits: set[tuple[int, int, str]] = set()  # a set, as an alias leads to a node twice
 
     def retag(self, variant: str, old: str, new: str) -> None:

@@ -12,14 +12,14 @@ from torchkiln.parsing.values import (
     SCALAR_OR_LIST,
     WORDS,
     Command,
+    Expandable,
+    ExpandableVariables,
     ImageReference,
     PathInImage,
     Platform,
     Size,
     Text,
-    TextOrEmpty,
     User,
-    Variables,
     VariantName,
     Words,
     matching,
@@ -38,7 +38,10 @@ LabelName = Annotated[
     ),
 ]
 Volume = Annotated[
-    PathInImage, matching(r"(/[\w.@+-]+)+/?", "a plain path", "Use letters, digits and . _ - @ +.")
+    Text,
+    matching(
+        r"(/[\w.@+-]+)+/?", "a plain path", "Start it with /. Use letters, digits and . _ - @ +."
+    ),
 ]
 
 
@@ -72,7 +75,7 @@ class VariantSpec(Strict):
     """A tag to share with variants of other platforms. It names an index of their releases."""
     certify: Level | None = None
     """The minimum level at which the image may be published."""
-    args: Variables = {}
+    args: ExpandableVariables = {}
     """Build arguments: variables that steps see and the image does not keep."""
     imports: Modules = []
     """Modules that must import."""
@@ -132,7 +135,7 @@ class ImageSpec(VariantSpec):
     cmd: Command | None = None
     expose: Annotated[list[Port], WORDS, SCALAR_OR_LIST] = []
     volumes: Annotated[list[Volume], ONE_OR_MANY, SCALAR_OR_LIST] = []
-    labels: dict[LabelName, TextOrEmpty] = {}
+    labels: dict[LabelName, Expandable] = {}
 
     @model_validator(mode="after")
     def _one_base(self) -> Self:

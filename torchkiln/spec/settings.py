@@ -38,6 +38,14 @@ def _pairs(value: Any) -> Any:
     return value
 
 
+def _host_path(path: Path) -> Path:
+    try:
+        return path.expanduser()
+    except RuntimeError:
+        cause = f"{path.parts[0][:200]!r} is the home of no user of this machine"
+        raise problem(cause, "For your own, start the path with ~/.") from None
+
+
 def _default_home() -> Path:
     return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "torchkiln"
 
@@ -48,7 +56,7 @@ def _default_ca_bundle() -> Path | None:
 
 
 Prefix = Annotated[str, AfterValidator(_prefix)]
-HostPath = Annotated[Path, AfterValidator(Path.expanduser)]
+HostPath = Annotated[Path, AfterValidator(_host_path)]
 
 if TYPE_CHECKING:
 
@@ -93,19 +101,17 @@ class Settings(_Launchers):
 def load_settings(root: Path) -> Settings:
     files = [root / name for name in FILE_NAMES if (root / name).exists()]
     where = Location(root, root / FILE_NAMES[0])
-    values = {}
-    if files:
-        values = validate(Settings, *load_yaml(Location(root, files[0]))).model_dump(
-            exclude_unset=True
-        )
+    if files[1:]:
+        cause = f"There is a {FILE_NAMES[1]} beside this file."
+        raise BadInput(cause, "Merge the two, and keep one of them.", where=where)
+    settings = validate(Settings, *load_yaml(Location(root, files[0]))) if files else Settings()
     for key in Settings.model_fields:
         if value := os.environ.get(variable := f"TORCHKILN_{key.upper()}"):
             try:
-                validate(Settings, {key: value}, where)
+                overriding = validate(Settings, {key: value}, where)
             except BadInput as error:
                 raise BadInput(error.cause, error.fix, where=variable) from None
-            values[key] = value
-    settings = Settings.model_validate(values)
+            settings = settings.model_copy(update={key: getattr(overriding, key)})
     ca_bundle = settings.ca_bundle and root / settings.ca_bundle
     if ca_bundle and not ca_bundle.is_file():
         raise BadInput(f"The setting ca_bundle names {ca_bundle}, which is not a file.")

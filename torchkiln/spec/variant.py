@@ -14,6 +14,7 @@ from torchkiln.formats.levels import Level
 from torchkiln.formats.results import Floor, SpeedRules, Waiver
 from torchkiln.parsing.location import Location
 from torchkiln.parsing.validation import suggest
+from torchkiln.parsing.variables import Expanded
 from torchkiln.paths import LOCK_SUFFIX, Output, build_folder
 from torchkiln.spec.builtin_bases import BUILTIN_BASES, BuiltinBase
 from torchkiln.spec.image import ImageSpec, VariantSpec
@@ -175,6 +176,10 @@ def variants_of(
         foundation = parent or BUILTIN_BASES.get(base)
         usual: Level = foundation.certify if foundation else "gpu"
         args = (parent.args if parent else {}) | spec.args | own.args
+        if spec.dockerfile and any(isinstance(text, Expanded) for text in args.values()):
+            cause = "An existing Dockerfile gets its `args` as text, so they cannot be expanded."
+            fix = "Write the variable in the Dockerfile's own ARG line."
+            raise BadInput(cause, fix, where=place.at("args") if own.args else where.at("args"))
         variants[name] = Variant(
             image=image,
             name=name,

@@ -16,6 +16,7 @@ from torchkiln.parsing.values import (
     WebAddress,
     matching,
 )
+from torchkiln.parsing.variables import dump_expandable
 from torchkiln.spec.steps.step import Fetch, Step, write_placement
 from torchkiln.spec.trees import Tree
 
@@ -50,7 +51,12 @@ class DownloadStep(Step):
             unpack(file, place, self.where)
 
     def inputs(self) -> object:
-        return [self._file_name, self.download.to, self._mode, self.download.sha256]
+        return [
+            self._file_name,
+            dump_expandable(self.download.to),
+            self._mode,
+            self.download.sha256,
+        ]
 
     def downloads(self) -> list[str]:
         return [self.download.sha256]

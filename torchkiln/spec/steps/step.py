@@ -10,6 +10,7 @@ from pydantic import Field, PrivateAttr
 from torchkiln.parsing.location import Location
 from torchkiln.parsing.validation import Strict
 from torchkiln.parsing.values import Words
+from torchkiln.parsing.variables import dump_expandable
 
 Fetch = Callable[[str, str, Location], Path]
 """Takes a URL, a SHA-256 and the place that names them, and gives the file in the wheel store."""
@@ -100,5 +101,6 @@ def write_placement(
 ) -> Path:
     """Write what `inside/place.py` reads. Return where the file, or else the folder, must go."""
     folder.mkdir(parents=True)
-    (folder / "plan.json").write_text(json.dumps({"file": file, "to": to, "mode": mode, **more}))
+    plan = {"file": file, "to": dump_expandable(to), "mode": mode, **more}
+    (folder / "plan.json").write_text(json.dumps(plan))
     return folder / "files" / (file or "")
