@@ -14,7 +14,7 @@ from torchkiln.build.dockerfile import render
 from torchkiln.build.inputs import NO_SITE, inputs_hash
 from torchkiln.build.plan import Plan
 from torchkiln.errors import BadInput
-from torchkiln.parsing.shell import read_script
+from torchkiln.parsing.shell import ends_in_backslash, read_script
 from torchkiln.spec.settings import Settings
 from torchkiln.spec.steps.script import CHECK
 from torchkiln.spec.workspace import Workspace
@@ -73,12 +73,12 @@ def expanded(quoted, arguments):
     )
 
 
-def ends_its_heredocs(command):
-    return read_script(command).open_heredoc is None
+def is_finished(command):
+    return read_script(command).open_heredoc is None and not ends_in_backslash(command)
 
 
 @reuses_its_workspace
-@given(value=texts, command=texts.filter(str.strip).filter(ends_its_heredocs))
+@given(value=texts, command=texts.filter(str.strip).filter(is_finished))
 def test_text_adds_no_instruction_and_reads_back_the_same(kiln, value, command):
     def rendered(value, command):
         steps = [{"env": {"X": {"text": value}}}, {"run": command}]

@@ -97,7 +97,7 @@ def test_so_does_a_failure_within_one_line(kiln, typed):
         (["true &&", "echo yes"], "yes"),
         (["set +e", "(exit 7) && echo no", "echo $?"], "7"),
         (["sleep 9 > /dev/null 2>&1 &", "kill $!"], ""),
-        (["false & disown"], ""),
+        (["false || true &"], ""),
     ],
 )
 def test_healthy_commands_run_to_their_end(kiln, form, lines, printed):
@@ -149,6 +149,7 @@ def test_only_what_needs_it_is_changed(kiln, typed, script):
         ('"echo a \\\nb"', "a b"),
         (">-\nfor n in a b; do\necho $n;\ndone", "a b"),
         (">\necho a\n\necho b", "a b"),
+        ("printf '<%s>' a \\\r      b", "<a><b>"),
         ("\necho a", "a"),
         ("echo a #b", "a"),
         ("echo it\\'s  # it's a comment", "it's"),
@@ -176,6 +177,8 @@ def test_lines_that_plainly_continue_are_one_command(kiln, typed, printed):
         ("[echo a,b]", 3, '"echo a,b"'),
         ("\n- apt-get install \\\n- git lfs", 4, "ends in a backslash"),
         ("\n- echo a\n- echo b \\", 5, "ends in a backslash"),
+        ("mkdir /a \\", 3, "ends in a backslash"),
+        ("\n- echo a\n  - echo b", 5, "indented further"),
         ("\n- echo it's\n- echo that's", 4, "leaves a quote or a bracket open"),
         ("\n- echo a\n- echo it's", 5, "leaves a quote or a bracket open"),
         ("\n- echo a\n- make all &\n- wait", 5, "`wait $job`"),

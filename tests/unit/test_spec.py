@@ -143,6 +143,7 @@ MISTAKES = [
     ("base: cpu\nparent: app", 1, "either `parent` or `base`"),
     ("description: x\nparent: nobody", 2, "There is no image 'nobody'"),
     ("description: x\nparent: app", 2, "cycle: app -> app"),
+    ("base:\xa0cpu\nsteps: []", 2, "Line 1 has a no-break space"),
     ("base: cpu\n\tsteps: []", 2, "Indent with spaces"),
     ("base: cpu\n---\nbase: cpu", 2, "a second YAML document"),
     ("base: cpu\nlabels: &a {x: *a}", 2, "an alias contains itself"),

@@ -15,9 +15,10 @@ from torchkiln.parsing.shell import ends_in_backslash
 _SCRIPTS = {"run", "setup"}
 _COMMANDS = {*_SCRIPTS, "cmd", "entrypoint", "flags", "runtime_flags"}
 _VALUES = {"env", "args", "labels", "config_settings", "node_selector", "to", "workdir"}
-_FREE_TEXT = {*_COMMANDS, *_VALUES, "description", "reason"}
+_PROSE = {"description", "reason"}
+_FREE_TEXT = _COMMANDS | _VALUES | _PROSE
 _GOES_ON = re.compile(r"(?:&&|[|;({]|(?:^|[\s;])(?:then|else|do))$")
-_CONTINUES = re.compile(r"[-&|;)<>]|\d>|[a-z+]+://")
+_CONTINUES = re.compile(r"-\S|[&|;)<>]|\d>|[a-z+]+://")
 _QUOTED = re.compile(r"""'[^']*'|"(?:[^"\\]|\\.)*"|\\.""")
 _LONGEST_SHOWN = 100
 
@@ -38,6 +39,10 @@ class Pitfalls:
         if not node.style and value:
             self._check_comment(node.value, node.end_mark, is_script)
         for line, first, second in self._folded_lines(node):
+            if second.startswith("- ") and not node.style and _PROSE.isdisjoint(keys):
+                cause = "YAML joins this item to the line above, since it is indented further."
+                fix = "Give each item of a list its own `- `, all indented alike."
+                raise BadInput(cause, fix, where=self.where.on_line(line + 1))
             if is_script:
                 self._check_is_one_command(first, second, self.where.on_line(line))
             if ends_in_backslash(first) and not is_command:
@@ -113,7 +118,7 @@ class Pitfalls:
         if node.style == "|" or node.start_mark.line == node.end_mark.line:
             return []
         typed = self.text[node.start_mark.index : node.end_mark.index]
-        lines = [line.strip() for line in re.sub(r"^([&!]\S+[ \t]*)+", "", typed).split("\n")]
+        lines = [line.strip() for line in re.sub(r"^([&!]\S+[ \t]*)+", "", typed).splitlines()]
         if node.style in ("'", '"'):
             lines = [_unquoted(line, node.style) for line in _without_quotes(lines)]
         pairs = enumerate(pairwise(lines), start=node.start_mark.line + 1)

@@ -1,5 +1,6 @@
 """Parses YAML into nodes. It stops as soon as a limit is passed, since the parser is slow."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,13 +46,20 @@ def parse(text: str, where: Location) -> Document:
     except MarkedYAMLError as error:
         line = min(error.problem_mark.line + 1, len(text.splitlines()))
         problem = " ".join(filter(None, [error.context, error.problem]))[:300]
-        raise BadInput(
-            f"This is not YAML: {problem}.", _SYNTAX_FIX, where=where.on_line(line)
-        ) from None
+        fix = _spaces_fix(text, line) or _SYNTAX_FIX
+        raise BadInput(f"This is not YAML: {problem}.", fix, where=where.on_line(line)) from None
     except (YAMLError, ValueError, AssertionError) as error:
         line = text.count("\n", 0, getattr(error, "position", 0)) + 1
         cause = f"This is not YAML: {str(error).splitlines()[0]}."
         raise BadInput(cause, _SYNTAX_FIX, where=where.on_line(line)) from None
+
+
+def _spaces_fix(text: str, line: int) -> str | None:
+    """Text from a web page has no-break spaces. The parser often fails a line after one."""
+    for number, typed in list(enumerate(text.splitlines(), start=1))[max(line - 2, 0) : line]:
+        if re.search(r"(?:^ *|[:-])\xa0", typed):
+            return f"Line {number} has a no-break space. Type an ordinary one in its place."
+    return None
 
 
 class _Scanner(Scanner):

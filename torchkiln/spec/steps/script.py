@@ -20,7 +20,11 @@ _FALSE_TEST = "A TEST && COMMAND item failed. If TEST may be false, write it wit
 
 
 def from_text(text: str) -> str:
-    return _stopping(text, _read(text), item_ends=set())
+    script = _read(text)
+    if ends_in_backslash(text) and any(word.stop == len(text) for word in script.words):
+        fix = "Remove it, or add the line that it continues. For a backslash itself, write two."
+        raise problem("This command ends in a backslash", fix)
+    return _stopping(text, script, item_ends=set())
 
 
 def from_items(items: list[str]) -> str:
@@ -42,15 +46,21 @@ def from_items(items: list[str]) -> str:
             fix = "Close it. For text of several lines, write one item: `- |`, and the lines below."
             raise problem("This item leaves a quote or a bracket open", fix, key=index)
     for chain in script.chains:
-        if chain.in_background and not re.search(r"\$\{?!|\b(disown|kill)\b", text[chain.end :]):
+        if chain.in_background and not _is_looked_after(chain, text):
             raise problem(
                 "This command runs in the background, where its failure would go unseen",
                 "If it must succeed, remove the `&`, or write `COMMAND & job=$!` and later "
-                "`wait $job`. If it need not, write `COMMAND & disown`.",
+                "`wait $job`. If it need not, write `COMMAND || true &`.",
                 key=sum(end < chain.start for end in ends),
             )
     lines = {end for item, end in zip(items, ends, strict=True) if "\n" not in item}
     return _stopping(text, script, item_ends=lines)
+
+
+def _is_looked_after(job: Chain, text: str) -> bool:
+    last = job.pipelines[-1]
+    may_fail = last.operator == "||" and last.words in (["true"], [":"])
+    return may_fail or bool(re.search(r"\$\{?!|\b(disown|kill)\b", text[job.end :]))
 
 
 def _read(text: str) -> Script:
