@@ -56,13 +56,15 @@ def test_environment_is_as_declared(host, expected):
     assert not wrong, f"The image differs from its spec: {'; '.join(wrong)}."
 
 
-def test_search_paths_survive(expected, image, base):
+def test_search_paths_survive(expected, image, base, before_steps):
     stubs = [f for f in folders(image.config.env.get("LD_LIBRARY_PATH")) if f.endswith("/stubs")]
     assert not stubs, (
         f"LD_LIBRARY_PATH has {stubs[0]}, whose empty libcuda would hide the driver's. "
         "Set it for the one step that links against it."
     )
-    lost = lost_paths(image, base, expected.earlier_envs) if base else []
+    # A Dockerfile may leave its FROM's Python for a venv. `base-is-untouched` guards torch there.
+    envs = [*([base.config.env] if base else []), *expected.earlier_envs]
+    lost = lost_paths(image, before_steps, envs) if before_steps else []
     assert not lost, (
         f"{listed(lost)}. Some clusters mount the driver into such folders. Extend a path, as in "
         "`LD_LIBRARY_PATH: {prepend: /folder}`, and give a venv --system-site-packages."

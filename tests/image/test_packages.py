@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from torchkiln.build.from_lines import SCRATCH
 from torchkiln.certify.faults import Fault
 from torchkiln.certify.image.expected import same_release
 from torchkiln.lock.environment import Environment, name_of, requirements_of
@@ -43,9 +44,50 @@ def test_packages_match_lock(against_base, expected, installed):
     against_base.report(wrong, fix)
 
 
-def test_base_is_untouched(against_base, host, expected, image, base):
-    if base is None:
+def test_base_is_untouched(against_base, host, expected, image, base, before_steps):
+    if before_steps is None:
         pytest.skip("no base was named with --base")
+    if expected.dockerfile:
+        judge_the_dockerfile(against_base, expected, before_steps, base)
+    changes = changes_to(before_steps, image, expected.untouched, expected.replace)
+    fix = (
+        "Install packages with a `pip` step, which protects them, "
+        "or allow the change with `replace`."
+    )
+    against_base.report(changes, fix, "The base's {}")
+    if "torch" in expected.untouched:
+        script = "import importlib.util as u; print(u.find_spec('torch').origin)"
+        torch_file = host.check_output("python3 -c %s", script)
+        home = before_steps.inventory.distributions["torch"].location
+        if not torch_file.startswith(f"{home}/"):
+            text = f"`import torch` finds {torch_file}, not the base's in {home}"
+            against_base.report([Fault(text, torch_file, "torch")], "Remove or rename that one.")
+
+
+def judge_the_dockerfile(against_base, expected, result, start):
+    adopted = expected.dockerfile
+    if start is None and adopted.from_name != SCRATCH:
+        text = (
+            f"The Dockerfile was not compared with its FROM, {adopted.from_name}: "
+            "the engine lacks the image that it was built on, or cannot run a shell in that"
+        )
+        fix = "If the image is there now, `invoke build --force` builds on it again."
+        against_base.report([Fault(text, is_warning=True)], fix)
+    # A Dockerfile that brings its own torch also chooses the libraries that go with it.
+    if start is None or "torch" not in start.inventory.distributions:
+        return
+    changes = changes_to(start, result, adopted.untouched, expected.replace)
+    names = ", ".join(sorted({fault.names[-1] for fault in changes}))
+    fix = (
+        "If that is not meant, keep its installs from moving them, as with `pip install "
+        f"--constraint` or `--no-deps`. If it is, add `replace: [{names}]` to {adopted.spec_file}."
+    )
+    sentence = f"The Dockerfile changes what its FROM, {adopted.from_name}, came with: {{}}"
+    against_base.report(changes, fix, sentence)
+
+
+def changes_to(base, image, protected, replace):
+    """The last name of each fault is the one that `replace` takes."""
 
     def change_in(name):
         before, after = base.inventory.distributions[name], image.inventory.distributions.get(name)
@@ -59,28 +101,15 @@ def test_base_is_untouched(against_base, host, expected, image, base):
             return f"files of {name} have been changed, or are unreadable to other users"
         return None
 
-    changes = [Fault(text, name) for name in expected.untouched if (text := change_in(name))]
-    changes += [
-        Fault(
-            f"{name} was {before[0]}, and is {image.libraries.found.get(name, ['gone'])[0]}", name
-        )
-        for name, before in base.libraries.found.items()
-        if (library := re.fullmatch(GPU_LIBRARY, name))
-        and not matches(library[1].replace("_", "-"), expected.replace)
-        and image.libraries.found.get(name) != before
-    ]
-    fix = (
-        "Install packages with a `pip` step, which protects them, "
-        "or allow the change with `replace`."
-    )
-    against_base.report(changes, fix, "The base's {}")
-    if "torch" in expected.untouched:
-        script = "import importlib.util as u; print(u.find_spec('torch').origin)"
-        torch_file = host.check_output("python3 -c %s", script)
-        home = base.inventory.distributions["torch"].location
-        if not torch_file.startswith(f"{home}/"):
-            text = f"`import torch` finds {torch_file}, not the base's in {home}"
-            against_base.report([Fault(text, torch_file, "torch")], "Remove or rename that one.")
+    changes = [Fault(text, name) for name in protected if (text := change_in(name))]
+    for name, before in base.libraries.found.items():
+        if not (library := re.fullmatch(GPU_LIBRARY, name)):
+            continue
+        stem, after = library[1].replace("_", "-"), image.libraries.found.get(name)
+        if after != before and not matches(stem, replace):
+            text = f"{name} was {before[0]}, and is {after[0] if after else 'gone'}"
+            changes.append(Fault(text, name, stem))
+    return changes
 
 
 def test_packages_are_whole(against_base):

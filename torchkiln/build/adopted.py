@@ -2,12 +2,13 @@
 
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from torchkiln.build.dockerignore import offered_files
 from torchkiln.build.edits import InputsChanged, watch
-from torchkiln.build.from_lines import from_images, with_images
+from torchkiln.build.from_lines import FromLines
 from torchkiln.build.site import Site, StepLabel, read_secrets
 from torchkiln.files import remove, write_atomically
 from torchkiln.formats.lock import BasePin
@@ -27,9 +28,21 @@ def adopted_digest(root: Variant, adoption: Adoption, from_digests: dict[str, st
     return digest_of(canonical_json([dockerfile, adoption.target, root.args, files, *starts]))
 
 
-def adopted_from(root: Variant, adoption: Adoption) -> list[str]:
-    """The images in its FROM lines."""
-    return from_images(_text(root.where.find(adoption.file)), root.args)
+def from_lines_of(site: Site, root: Variant, adoption: Adoption, platform: str) -> FromLines:
+    text = root.where.find(adoption.file).read_text("utf-8-sig", "surrogateescape")
+    return FromLines.read(text, root.args, platform, site.engine.platform)
+
+
+def pinned_from(site: Site, lines: FromLines, pin: BasePin) -> dict[str, str]:
+    """For each FROM image whose digest the lock or the Dockerfile gives, where to pull that."""
+    pinned = {}
+    for image in lines.images:
+        with suppress(ValueError):  # the builder reports it, if it needs that stage
+            reference = Reference.parse(image)
+            if digest := (pin.from_digests or {}).get(image, reference.digest):
+                source = replace(reference, digest=digest).through(site.settings.mirrors)
+                pinned[image] = str(source)
+    return pinned
 
 
 def build_adopted(
@@ -41,16 +54,15 @@ def build_adopted(
     report: Callable[[str], None],
     use_cache: bool,
 ) -> None:
-    from_digests = pin.from_digests
     where, dockerfile = root.base_where, root.where.find(adoption.file)
     require_unchanged = watch(lambda: [dockerfile, *_context_files(root, adoption)], where.root)
-    if pin.digest != adopted_digest(root, adoption, from_digests):
+    if pin.digest != adopted_digest(root, adoption, pin.from_digests):
         raise InputsChanged(f"The files of {adoption.file} changed during the build.")
     site.build(
         root.output.adopted,
         lambda instruction: StepLabel(f"`{instruction.text[:100]}` in {adoption.file}", where),
         report,
-        dockerfile=_pinned(site, root, dockerfile, from_digests) if from_digests else dockerfile,
+        dockerfile=_pinned_dockerfile(site, root, adoption, pin),
         use_cache=use_cache,
         context=root.where.find(adoption.context),
         target=adoption.target,
@@ -66,23 +78,18 @@ def build_adopted(
         raise
 
 
-def _pinned(site: Site, root: Variant, dockerfile: Path, digests: dict[str, str]) -> Path:
+def _pinned_dockerfile(site: Site, root: Variant, adoption: Adoption, pin: BasePin) -> Path:
     """A copy whose FROM lines name the digests, with its own ignore file beside it."""
-    pinned = {
-        image: str(replace(Reference.parse(image), digest=digest).through(site.settings.mirrors))
-        for image, digest in digests.items()
-    }
+    dockerfile = root.where.find(adoption.file)
+    lines = from_lines_of(site, root, adoption, pin.platform)
+    if not (pinned := pinned_from(site, lines, pin)):
+        return dockerfile
     copy = root.output.adopted / "Dockerfile"
-    text = with_images(_text(dockerfile), root.args, pinned)
-    write_atomically(copy, text.encode(errors="surrogateescape"))
+    write_atomically(copy, lines.with_images(pinned).encode(errors="surrogateescape"))
     remove(ignored := copy.with_name("Dockerfile.dockerignore"))
     if (own := dockerfile.with_name(f"{dockerfile.name}.dockerignore")).exists():
         shutil.copyfile(own, ignored)
     return copy
-
-
-def _text(dockerfile: Path) -> str:
-    return dockerfile.read_text("utf-8-sig", "surrogateescape")
 
 
 def _context_files(root: Variant, adoption: Adoption) -> list[Path]:

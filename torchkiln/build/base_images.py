@@ -1,15 +1,17 @@
 """Which image a base is, and getting it into the engine."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from torchkiln import terminal
-from torchkiln.build.adopted import build_adopted
+from torchkiln.build.adopted import build_adopted, from_lines_of, pinned_from
 from torchkiln.build.base_pins import defined_pin
 from torchkiln.build.builtin_base import build_builtin_base
+from torchkiln.build.from_lines import SCRATCH
 from torchkiln.build.ledger import Ledger
 from torchkiln.build.site import Site
-from torchkiln.errors import Unavailable
+from torchkiln.errors import KilnError, Unavailable
 from torchkiln.files import exclusive
 from torchkiln.formats.image import ImageConfig
 from torchkiln.formats.lock import BasePin
@@ -24,6 +26,17 @@ from torchkiln.spec.variant import Variant
 class Base:
     image: str
     config: ImageConfig
+
+
+@dataclass(frozen=True)
+class Adopted:
+    """What a Dockerfile of the user's own made, and what it made that from."""
+
+    result: Base
+    from_name: str
+    """The image that its built stage starts from, as the Dockerfile names it."""
+    start: Base | None
+    """That image. None for `scratch`, or if the engine has none that `result` is built on."""
 
 
 def base_image(variant: Variant, pin: BasePin | None, settings: Settings) -> str:
@@ -48,6 +61,23 @@ def provide_base(site: Site, variant: Variant, pin: BasePin) -> Base:
     return Base(image, config)
 
 
+def provide_adopted(site: Site, variant: Variant, pin: BasePin) -> Adopted:
+    result = provide_base(site, variant, pin)
+    name, pinned = _from_of(site, variant, pin)
+    if pinned and not site.engine.config(pinned):
+        _pull(site, pinned, pin.platform)
+    for image in [pinned] if pinned else [start_tag(result.image), name]:
+        config = site.engine.config(image) if _is_an_image(image) else None
+        if config and result.config.is_built_on(config):
+            return Adopted(result, name, Base(image, config))
+    return Adopted(result, name, None)
+
+
+def start_tag(adopted_image: str) -> str:
+    """Our own name for a FROM image that is not pinned, since the Dockerfile's may move."""
+    return f"{adopted_image}-from"
+
+
 def rebuild_adopted(site: Site, variant: Variant, pin: BasePin, done: set[str]) -> None:
     """Run all the steps of a Dockerfile again, unless it is in `done`. Other bases are left."""
     image = base_image(variant, pin, site.settings)
@@ -56,6 +86,41 @@ def rebuild_adopted(site: Site, variant: Variant, pin: BasePin, done: set[str]) 
             if image not in done:
                 _obtain(site, variant, pin, image, use_cache=False)
                 done.add(image)
+
+
+def _from_of(site: Site, variant: Variant, pin: BasePin) -> tuple[str, str | None]:
+    """The name of the image that a Dockerfile starts from, and its pinned reference if any."""
+    root = variant.lineage[0]
+    adoption = root.spec.dockerfile
+    assert adoption, "only a Dockerfile has a FROM"
+    lines = from_lines_of(site, root, adoption, pin.platform)
+    name = stage.image if (stage := lines.built_stage(adoption.target)) else ""
+    return name, pinned_from(site, lines, pin).get(name)
+
+
+def _keep_start(site: Site, variant: Variant, pin: BasePin, image: str) -> None:
+    """Call it right after the build, while an unpinned name still means the same image."""
+    name, pinned = _from_of(site, variant, pin)
+    if pinned or not _is_an_image(name):
+        return
+    with suppress(KilnError):  # the image checks say that it is missing
+        if not site.engine.config(name):  # BuildKit does not list what it pulls for itself
+            _pull(site, name, pin.platform)
+        site.engine.tag(name, start_tag(image))
+        Ledger(site.settings.home).note_image(site.engine, start_tag(image))
+
+
+def _is_an_image(name: str) -> bool:
+    try:
+        Reference.parse(name)
+    except ValueError:
+        return False
+    return name != SCRATCH
+
+
+def _pull(site: Site, image: str, platform: str) -> None:
+    with terminal.progress(f"Getting {image}") as report:
+        site.engine.pull(Reference.parse(image), platform, report)
 
 
 def _file_lock(site: Site, pin: BasePin) -> Path:
@@ -76,6 +141,7 @@ def _obtain(
             build_builtin_base(site, base, image, pin.platform, root.base_where, report)
         elif adoption := root.spec.dockerfile:
             build_adopted(site, root, adoption, image, pin, report, use_cache)
+            _keep_start(site, variant, pin, image)
     if config := site.engine.config(image):
         if pin.kind != "registry":
             Ledger(site.settings.home).note_image(site.engine, image)

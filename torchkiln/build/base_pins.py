@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from torchkiln import terminal
-from torchkiln.build.adopted import adopted_digest, adopted_from
+from torchkiln.build.adopted import adopted_digest, from_lines_of
 from torchkiln.build.site import Site
 from torchkiln.errors import BadInput, KilnError
 from torchkiln.formats.image import ImageConfig
@@ -52,12 +52,23 @@ def pin_images(
     }
 
 
+def look_up_base(site: Site, variant: Variant, platform: str) -> ImageConfig | None:
+    """The configuration of a `base` that is not locked yet, without pulling it."""
+    if local := site.engine.config(variant.base):
+        return local
+    reference = Reference.parse(variant.base)
+    found = _repository(site.settings, reference).image(reference.version, platform)
+    return found.config if found else None
+
+
 def _pin_from_lines(
     site: Site, variant: Variant, platform: str, old: BasePin | None
 ) -> dict[str, str] | None:
     root, digests = variant.lineage[0], {}
+    if not (adoption := root.spec.dockerfile):
+        return None
     kept = (old and old.platform == platform and old.from_digests) or {}
-    for image in adopted_from(root, adoption) if (adoption := root.spec.dockerfile) else ():
+    for image in from_lines_of(site, root, adoption, platform).images:
         try:
             if image in kept:
                 digests[image] = kept[image]

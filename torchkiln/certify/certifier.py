@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 
 from torchkiln import terminal
-from torchkiln.build.base_images import provide_base
+from torchkiln.build.base_images import Adopted, provide_adopted, provide_base
 from torchkiln.build.builder import Builder
 from torchkiln.build.inputs import inputs_hash, workspace_recipes
+from torchkiln.build.lent_python import has_python
 from torchkiln.build.plan import Plan, Stage
 from torchkiln.build.site import Site
 from torchkiln.certify.built import BuiltImage
@@ -21,10 +22,12 @@ from torchkiln.certify.speed import FindBaseline
 from torchkiln.certify.vulnerabilities.check import needs_new_scan
 from torchkiln.errors import BadInput
 from torchkiln.formats.checks import SPEED_GATE, is_image_check
+from torchkiln.formats.lock import LockedBase
 from torchkiln.formats.results import Packages, Results, SpecFacts, Suite
 from torchkiln.hashing import hash_data
 from torchkiln.launch.gpus import usable_gpus
 from torchkiln.launch.launcher import Launcher
+from torchkiln.lock.inventory import read_inventory
 
 
 @dataclass(frozen=True)
@@ -53,15 +56,29 @@ class Certifier:
     def detailed_packages(self) -> Packages:
         return self._image_suite.detailed_packages
 
-    def bare_base(self) -> str:
-        """The base with the recipes and none of the steps."""
+    def bare_base(self) -> str | None:
+        """The base with the recipes and none of the steps. None if no recipe could run in it."""
         plan = self.built.plan
-        bare = Plan(plan.variant, plan.base, [Stage(plan.variant, [])])
+        if not (base := self._pin_of_from(self._adopted) if self._adopted else plan.base):
+            return None
+        provide_base(self.site, plan.variant, base)
+        bare = Plan(plan.variant, base, [Stage(plan.variant, [])])
         inputs = inputs_hash(bare)
         if not self.site.engine.config(tag := f"torchkiln/base:bare-{inputs[:12]}"):
             with terminal.progress(f"Adding the recipes to the base of {plan.variant}") as report:
                 Builder(self.site, report).build_image(bare, tag, inputs, "base")
         return tag
+
+    def _pin_of_from(self, adopted: Adopted) -> LockedBase | None:
+        """A Dockerfile's FROM as if it were the spec's `base`, provided that it has torch."""
+        site, start, locked = self.site, adopted.start, self.built.plan.base
+        if not (locked and start and has_python(site, start)):
+            return None
+        found = read_inventory(site.engine, start.image, start.config, site.settings.home)
+        if "torch" not in found.distributions:
+            return None
+        pin = {"kind": "local", "reference": start.image, "digest": start.config.content_id}
+        return locked.model_copy(update={**pin, "user": start.config.user})
 
     def _complete(
         self,
@@ -104,7 +121,8 @@ class Certifier:
             for each in variant.waivers
             if each.check == SPEED_GATE
         ]
-        return hash_data([self._gpus, variant.speed.model_dump_json(), waivers])
+        judged_against = [self._adopted.from_name] if self._adopted else []
+        return hash_data([self._gpus, variant.speed.model_dump_json(), waivers, *judged_against])
 
     def _image_checks(self, only: Sequence[str]) -> Results:
         variant = self.built.plan.variant
@@ -157,5 +175,13 @@ class Certifier:
     def _image_suite(self) -> ImageSuite:
         built, plan = self.built, self.built.plan
         assert plan.base, "only a locked plan is built"
-        base = provide_base(self.site, plan.variant, plan.base)
-        return ImageSuite(self.site, built.image, built.config, base, plan)
+        adopted = self._adopted
+        base = adopted.start if adopted else provide_base(self.site, plan.variant, plan.base)
+        return ImageSuite(self.site, built.image, built.config, base, plan, adopted)
+
+    @cached_property
+    def _adopted(self) -> Adopted | None:
+        variant, pin = self.built.plan.variant, self.built.plan.base
+        return (
+            provide_adopted(self.site, variant, pin) if pin and pin.kind == "dockerfile" else None
+        )

@@ -30,7 +30,7 @@ class RecipeSuite:
     logs: Path
     spec: SpecFacts | None = None
     waivers: Sequence[Waiver] = ()
-    bare_base: Callable[[], str] | None = None
+    bare_base: Callable[[], str | None] | None = None
     """Gives the image that has the recipes and none of the steps."""
     find_baseline: speed.FindBaseline = lambda hardware: None
 
@@ -57,10 +57,10 @@ class RecipeSuite:
         suspects = [
             n for n in optional_failures(results) if n.removesuffix("-duplicate") not in own
         ]
-        if not (suspects and self.bare_base):
+        if not (suspects and self.bare_base and (base := self.bare_base())):
             return results
         title, job = f"Trying {', '.join(suspects)} on the base alone", self.job
-        on_base = self._launch(title, replace(job, image=self.bare_base()), suspects, "base.log")
+        on_base = self._launch(title, replace(job, image=base), suspects, "base.log")
         return mark_inherited(results, on_base)
 
     def _gate_speed(self, results: SuiteRun, rules: SpeedRules) -> SuiteRun:

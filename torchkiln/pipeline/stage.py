@@ -73,8 +73,9 @@ def _stage(services: Services, variant: Variant, checks: ImageChecks) -> Referen
     with terminal.progress(f"Staging {variant}") as report:
         digest = upload_built(services, built, repository, report).manifest.digest
         # So that a runner with no engine can tell the base's faults from the steps'.
-        config = engine.config(bare)
-        base = config and push_candidate(engine, repository, bare, config, "base", report)
+        base = None
+        if bare and (config := engine.config(bare)):
+            base = push_candidate(engine, repository, bare, config, "base", report)
         reference = repository.reference.with_digest(digest)
         checks = checks.uploaded_as(str(reference), base.manifest.digest if base else None)
         keep_checks(repository, digest, checks)

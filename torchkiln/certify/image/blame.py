@@ -41,13 +41,16 @@ class Blame:
     base: Examined | None
     note_inherited: Callable[[str], None]
     report: Reporter
+    from_name: str | None = None
+    """The FROM of an adopted Dockerfile."""
 
     def __call__(
         self, find: Callable[[Examined], Faults], fix: str, *, usual: bool = False
     ) -> None:
         """Fail on what `find` sees in the image and not in its base.
 
-        `usual` faults are those that vendors ship with. Without a base they count as inherited.
+        `usual` faults are those that vendors ship with. They count as inherited in an image that
+        torchkiln did not build, if no base was named.
         A waiver names a fault by its key, unless it is a `Fault`, which has names of its own.
         """
         __tracebackhide__ = True
@@ -58,11 +61,20 @@ class Blame:
         if not faults:
             return
         failures = {key: fault for key, fault in faults.items() if not fault.is_warning}
-        old = find(self.base) if self.base else failures if usual else {}
-        hint = "" if self.base else " If its base has this fault, name that with --base."
-        self.report([fault for key, fault in faults.items() if key not in old], fix, hint=hint)
+        presumed = failures if usual and self.from_name is None else {}
+        old = find(self.base) if self.base else presumed
+        new = [fault for key, fault in faults.items() if key not in old]
+        self.report(new, fix, hint=self._hint)
         if failures and all(key in old for key in failures):
             whose = (
                 "As in the base" if self.base else "Taken to be the base's, since none was named"
             )
             self.note_inherited(f"{whose}: {listed(failures.values())}.")
+
+    @property
+    def _hint(self) -> str:
+        if self.from_name is None:
+            return "" if self.base else " If its base has this fault, name that with --base."
+        if self.base:
+            return f" Look in the Dockerfile too: its FROM, {self.from_name}, lacks this fault."
+        return " Look in the Dockerfile too: there is no FROM image to put this down to."

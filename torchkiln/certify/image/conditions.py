@@ -23,6 +23,7 @@ def checks_hash(variant: Variant, fleet: Fleet) -> str:
             _bundled_checks(),
             list(_own_files(variant)),
             variant.imports,
+            [each.spec.replace for each in variant.lineage],
             variant.max_bytes,
             [[each.model_dump_json(), each.until < today()] for each in variant.waivers],
             variant.speed.model_dump_json(),

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from torchkiln.build.base_images import Base
+from torchkiln.build.base_images import Adopted, Base
 from torchkiln.build.plan import Plan
 from torchkiln.formats.document import Record
 from torchkiln.formats.image import ImageConfig
@@ -12,8 +12,20 @@ from torchkiln.formats.lock import Override, packages_after
 from torchkiln.formats.results import Packages, Waiver
 from torchkiln.spec.fleet import Pool
 from torchkiln.spec.settings import Settings
+from torchkiln.spec.variant import Variant
 
 _RUNTIME_KEYS = {"user": "User", "workdir": "WorkingDir", "entrypoint": "Entrypoint", "cmd": "Cmd"}
+
+
+class AdoptedDockerfile(Record):
+    """What a Dockerfile made, before any step. The image's base is that Dockerfile's FROM."""
+
+    reference: str
+    config: ImageConfig
+    from_name: str
+    spec_file: str
+    untouched: list[str]
+    """The protected packages of its FROM that its spec does not `replace`."""
 
 
 class Expected(Record):
@@ -55,6 +67,12 @@ class Expected(Record):
     """For each `env` step, the variables that the earlier ones had set."""
     runtime: dict[str, Any] = {}
     """What the spec says of user, working directory, entrypoint, command and labels."""
+    dockerfile: AdoptedDockerfile | None = None
+
+    @property
+    def fingerprinted(self) -> list[str]:
+        """The packages whose files are compared with those in the images below."""
+        return sorted({*self.untouched, *(self.dockerfile.untouched if self.dockerfile else ())})
 
 
 def of_any_image(
@@ -72,10 +90,10 @@ def of_any_image(
     )
 
 
-def with_spec(expected: Expected, plan: Plan) -> Expected:
+def with_spec(expected: Expected, plan: Plan, before_steps: ImageConfig | None) -> Expected:
     assert plan.base, "only a locked plan is tested"
     variant, sections = plan.variant, plan.sections
-    base_env = expected.base_config.env if expected.base_config else {}
+    base_env = before_steps.env if before_steps else {}
     added = [package for section in sections for package in section.added]
     locked = {package.name for package in added}.union(*(each.relies_on for each in sections))
     declared = {key: variant.inherited(name) for name, key in _RUNTIME_KEYS.items()}
@@ -102,6 +120,26 @@ def with_spec(expected: Expected, plan: Plan) -> Expected:
         | {"Labels": variant.labels},
     }
     return expected.model_copy(update=spec)
+
+
+def with_dockerfile(
+    expected: Expected,
+    variant: Variant,
+    adopted: Adopted,
+    protected: list[str],
+    published: list[str],
+) -> Expected:
+    """`protected` are packages of the FROM; `published`, the Dockerfile's from an index."""
+    dockerfile = AdoptedDockerfile(
+        reference=adopted.result.image,
+        config=adopted.result.config,
+        from_name=adopted.from_name,
+        spec_file=variant.lineage[0].where.file_name,
+        untouched=[name for name in protected if not variant.may_replace(name)],
+    )
+    kept = set(published) - set(expected.built_from_source)
+    from_an_index = sorted({*expected.from_an_index, *kept})
+    return expected.model_copy(update={"dockerfile": dockerfile, "from_an_index": from_an_index})
 
 
 def packages_of(image: Inventory, base: Inventory | None, plan: Plan | None = None) -> Packages:

@@ -13,6 +13,7 @@ from torchkiln.certify.image.blame import Blame, Reporter
 from torchkiln.certify.image.examined import Examined
 from torchkiln.certify.image.expected import Expected
 from torchkiln.engine import Engine, run_container
+from torchkiln.formats.image import ImageConfig
 from torchkiln.formats.inventory import Inventory
 from torchkiln.launch.docker.launcher import DockerLauncher
 from torchkiln.launch.job import UNKNOWN_USER, Job
@@ -36,7 +37,7 @@ def image(pytestconfig: pytest.Config, expected: Expected) -> Examined:
         printed = b"\n".join(filter(None, [result.stderr_bytes, result.stdout_bytes]))
         return Outcome(result.rc, printed.decode(errors="replace"))
 
-    return Examined("the image", expected.config, run, expected.untouched)
+    return Examined("the image", expected.config, run, expected.fingerprinted)
 
 
 @pytest.fixture(scope="session")
@@ -44,13 +45,25 @@ def base(expected: Expected) -> Examined | None:
     """Its probe results are cached, so each probe runs once per digest."""
     if not (expected.base_reference and expected.base_config):
         return None
-    runner = CachedRunner(Engine(), expected.base_reference, expected.base_config, expected.home)
+    return _below("the base", expected.base_reference, expected.base_config, expected)
+
+
+@pytest.fixture(scope="session")
+def before_steps(expected: Expected, base: Examined | None) -> Examined | None:
+    """What the spec's steps started from: the base, or what an adopted Dockerfile made of it."""
+    if not (adopted := expected.dockerfile):
+        return base
+    return _below("the Dockerfile's image", adopted.reference, adopted.config, expected)
+
+
+def _below(name: str, reference: str, config: ImageConfig, expected: Expected) -> Examined:
+    runner = CachedRunner(Engine(), reference, config, expected.home)
 
     def run(command: Sequence[str], user: str) -> Outcome:
         # Set HOME for the base too, or its failures would hide the image's.
         return runner.run(["env", "HOME=/tmp", "USERNAME=torchkiln", *command], user)
 
-    return Examined("the base", expected.base_config, run, expected.untouched)
+    return Examined(name, config, run, expected.fingerprinted)
 
 
 @pytest.fixture(scope="session")
@@ -75,7 +88,8 @@ def against_base(
 ) -> Blame:
     notes = request.node.user_properties
     report = Reporter(dict(notes)["check"], expected.waivers, lambda *note: notes.append(note))
-    return Blame(image, base, inherited, report)
+    from_name = expected.dockerfile.from_name if expected.dockerfile else None
+    return Blame(image, base, inherited, report, from_name)
 
 
 @pytest.fixture(scope="session")

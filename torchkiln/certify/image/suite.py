@@ -7,14 +7,21 @@ from functools import cached_property
 from pathlib import Path
 
 from torchkiln import terminal
-from torchkiln.build.base_images import Base
+from torchkiln.build.base_images import Adopted, Base
+from torchkiln.build.lent_python import with_python
 from torchkiln.build.plan import Plan
 from torchkiln.build.site import Site, is_set, read_secrets
 from torchkiln.certify.causes import explained
 from torchkiln.certify.fleet import FLEET_CHECKS, fleet_checks
 from torchkiln.certify.gpu_stack import read_stack
 from torchkiln.certify.image.added_layers import AddedLayers, Layer
-from torchkiln.certify.image.expected import Expected, of_any_image, packages_of, with_spec
+from torchkiln.certify.image.expected import (
+    Expected,
+    of_any_image,
+    packages_of,
+    with_dockerfile,
+    with_spec,
+)
 from torchkiln.certify.image.pulling import PULL_CHECK, check_pulling
 from torchkiln.certify.image.runner import run_testinfra
 from torchkiln.certify.image.secrets import SecretSearch
@@ -27,7 +34,7 @@ from torchkiln.errors import BadInput
 from torchkiln.formats.checks import SIZE_GATE, VULNERABILITY_GATE
 from torchkiln.formats.image import ImageConfig
 from torchkiln.formats.inventory import Inventory
-from torchkiln.formats.results import Check, Packages, Waiver
+from torchkiln.formats.results import Check, PackageDetails, Packages, Waiver
 from torchkiln.lock.inventory import read_details, read_inventory
 from torchkiln.lock.probes import CachedRunner
 from torchkiln.lock.protection import protected_packages
@@ -42,8 +49,10 @@ class ImageSuite:
     image: str
     config: ImageConfig
     base: Base | None
+    """What the image is judged against. For an adopted Dockerfile, that is its FROM."""
     plan: Plan | None = None
     """None for an image that torchkiln did not build."""
+    adopted: Adopted | None = None
 
     def run(self, only: Sequence[str], logs: Path) -> SuiteRun:
         variant, stopwatch = self._variant, Stopwatch()
@@ -74,10 +83,13 @@ class ImageSuite:
     @cached_property
     def detailed_packages(self) -> Packages:
         """For results and certificates. A build does not wait for the details."""
-        engine, home, base = self.site.engine, self.site.settings.home, self.base
+        engine, home, base = self.site.engine, self.site.settings.home, self._probed_base
+        of_none = PackageDetails() if self.adopted else None
         details = {
             "details": read_details(engine, self.image, self.config, home),
-            "base_details": base and read_details(engine, base.image, base.config, home),
+            "base_details": read_details(engine, base.image, base.config, home)
+            if base
+            else of_none,
             "layers": self.plan and layer_sizes(engine.history(self.image), self.plan),
         }
         return self.packages.model_copy(update=details)
@@ -112,13 +124,21 @@ class ImageSuite:
         yield from (check for check in fleet if not only or check.name in only)
 
     def _expected(self) -> Expected:
-        expected = of_any_image(self.image, self.config, self.base, self.site.settings)
+        expected = of_any_image(self.image, self.config, self._probed_base, self.site.settings)
         facts = {"cuda": self._versions.get("cuda", ""), "stack": self._versions}
         expected = expected.model_copy(update=facts)
-        if self.plan:
-            return with_spec(expected, self.plan)
         installed = self._base_inventory.distributions if self._base_inventory else {}
-        return expected.model_copy(update={"untouched": protected_packages(installed)})
+        protected = protected_packages(installed)
+        if not self.plan:
+            return expected.model_copy(update={"untouched": protected})
+        if not self.adopted:
+            return with_spec(expected, self.plan, expected.base_config)
+        result, home = self.adopted.result, self.site.settings.home
+        published = CachedRunner(self.site.engine, result.image, result.config, home).ask(
+            "published"
+        )
+        expected = with_spec(expected, self.plan, result.config)
+        return with_dockerfile(expected, self.plan.variant, self.adopted, protected, published)
 
     def _no_secrets(self) -> Check:
         return self._secret_search.check(self._layers, self._waivers)
@@ -126,15 +146,14 @@ class ImageSuite:
     @cached_property
     def _secret_search(self) -> SecretSearch:
         names = [*self.plan.secrets] if self.plan else []
-        base = self.base
         if self.plan and (adoption := self.plan.variant.lineage[0].spec.dockerfile):
-            names, base = [*names, *adoption.secrets], None  # its layers are the team's own too
+            names += adoption.secrets
         at_hand = list(filter(is_set, names))
         given = {
             name: value.strip() for name, value in read_secrets(dict.fromkeys(at_hand)).items()
         }
         unset = sorted({*names} - {*given})
-        return SecretSearch(self.site.engine, self.image, self.config, base, given, unset)
+        return SecretSearch(self.site.engine, self.image, self.config, self.base, given, unset)
 
     @cached_property
     def _layers(self) -> dict[int, Layer]:
@@ -149,12 +168,25 @@ class ImageSuite:
     @cached_property
     def _versions(self) -> dict[str, str]:
         prober = CachedRunner(self.site.engine, self.image, self.config, self.site.settings.home)
-        base = self._base_inventory
-        return read_stack(prober, self.inventory, bool(base and base.torch_has_gpu_support))
+        result = self.adopted.result if self.adopted else None
+        below = [self._base_inventory, self._inventory_of(result)]
+        had_cuda = any(each and each.torch_has_gpu_support for each in below)
+        return read_stack(prober, self.inventory, had_cuda)
+
+    @cached_property
+    def _probed_base(self) -> Base | None:
+        """The base as the probes run in it: with a borrowed Python, if it has none."""
+        if not self.base or (self.plan and not self.adopted):  # locking has probed that one
+            return self.base
+        lender = self.adopted.result if self.adopted else Base(self.image, self.config)
+        return with_python(self.site, self.base, lender)
 
     @cached_property
     def _base_inventory(self) -> Inventory | None:
-        base, home = self.base, self.site.settings.home
+        return self._inventory_of(self._probed_base)
+
+    def _inventory_of(self, base: Base | None) -> Inventory | None:
+        home = self.site.settings.home
         return read_inventory(self.site.engine, base.image, base.config, home) if base else None
 
 

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from functools import partial
 
 from torchkiln import terminal
+from torchkiln.build.base_images import start_tag
 from torchkiln.build.ledger import Ledger
 from torchkiln.engine import Engine
 from torchkiln.engine.containers import TEMPORARY_LABEL
@@ -19,6 +20,7 @@ _START_SECONDS = 600
 def leftovers(engine: Engine, ledger: Ledger, in_use: Collection[str]) -> Iterator[Waste]:
     """Containers come first, since they hold their images."""
     made = ledger.images().values()
+    in_use = {*in_use, *map(start_tag, in_use)}
     yield from _containers(engine, {image.id for image in made})
     tags = engine.image_tags()
     going: dict[str, list[str]] = {}
