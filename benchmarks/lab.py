@@ -134,7 +134,7 @@ class Lab:
 
     def in_container(self, image: str, *command: str, options: Sequence[str] = ()) -> None:
         """With no network, and with this package at /bench."""
-        flags = ["--init", "--network=none", *training_flags("localhost", None)]
+        flags = ["--init", "--network=none", *training_flags(None, "localhost", [])]
         flags += [f"--user={os.getuid()}", f"--volume={HERE}:/bench:ro", *options]
         arguments = [*flags, image, "timeout", str(_SECONDS), *command]
         _require(run_container(self.engine, arguments, seconds=_SECONDS), command)

@@ -16,6 +16,8 @@ from tests.support.small_base import make_small_base, pass_tests, remove_images
 from torchkiln.engine import Engine
 from torchkiln.engine.layers import layer_folders
 from torchkiln.errors import Unavailable
+from torchkiln.launch.docker.launcher import DockerLauncher
+from torchkiln.launch.job import Job
 from torchkiln.reference import Reference
 
 pytestmark = pytest.mark.full
@@ -150,3 +152,26 @@ def test_a_base_that_was_rebuilt_here_wins_over_the_registrys(kiln, other, small
     docker(kiln, "tag", "torchkiln/newer:default", base)
     kiln("lock", "--upgrade", "--image", "app")
     assert kiln.lock().base.digest == other.config(base).content_id
+
+
+def test_a_job_gets_its_gpus_or_advice_and_never_starts_without_them(other, small_base):
+    def run(*gpus):
+        return DockerLauncher(other).run(Job(small_base, ["env"], 60, gpus=gpus)).output
+
+    with pytest.raises(Unavailable, match="NVIDIA Container Toolkit"):
+        run("GPU-unknown")
+    if other.podman_version:
+        given = [line for line in run("GPU-aa", "GPU-cc").split() if line.startswith("GIVEN_")]
+        assert sorted(given) == ["GIVEN_0=GPU-aa", "GIVEN_2=GPU-cc"]
+
+
+def test_a_dockerfile_is_judged_against_a_from_that_has_no_python(kiln, small_base):
+    kiln.write("images/app/Dockerfile", """
+        FROM torchkiln/debian:bookworm
+        RUN apt-get update && apt-get install -y --no-install-recommends python3
+        ENV RANK=0
+    """)  # fmt: skip
+    kiln.spec("dockerfile: Dockerfile\ncertify: cpu")
+    names = ["no-host-is-baked-in", "compiler-works"]
+    checks = checks_of(kiln("build", "test", "--json", *only(names), status=1))
+    assert [checks[name]["status"] for name in names] == ["failed", "inherited"]

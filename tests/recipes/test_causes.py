@@ -119,6 +119,8 @@ ERRORS = {
     "The detected CUDA version (12.3) mismatches the version that was used": "CUDA toolkit",
     "OSError: CUDA_HOME environment variable is not set.": "needs the CUDA toolkit",
     'could not select device driver "" with capabilities: [[gpu]].': "Docker cannot hand out",
+    "failed to discover GPU vendor from CDI: no known GPU vendor found": "Docker cannot hand out",
+    "setting up CDI devices: unresolvable CDI devices nvidia.com/gpu=all": "no CDI specification",
     "RuntimeError: Found no NVIDIA driver on your system.": "LD_LIBRARY_PATH was assigned",
     "Error 804: forward compatibility was attempted on non supported HW": "data-centre GPUs",
     "Failed to initialize NVML: Driver/library version mismatch": "of different versions",

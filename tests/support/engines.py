@@ -111,6 +111,17 @@ def docker_with_containerd_store(registry):
             yield env
 
 
+# Each of these devices only sets a variable, which shows that the container was given it.
+_FAKE_GPUS = {
+    "cdiVersion": "0.5.0",
+    "kind": "nvidia.com/gpu",
+    "devices": [
+        {"name": name, "containerEdits": {"env": [f"GIVEN_{number}={name}"]}}
+        for number, name in enumerate(["GPU-aa", "GPU-bb", "GPU-cc"])
+    ],
+}
+
+
 @contextmanager
 def podman(registry):
     programs = conda("podman", ["podman=5.8"])
@@ -135,6 +146,7 @@ def podman(registry):
                 conmon_path = ["{programs}/conmon"]
                 helper_binaries_dir = ["{programs}", "{programs.parent}/lib/podman"]
                 tmp_dir = "{folder}/tmp"
+                cdi_spec_dirs = ["{folder}/cdi"]
             """,
             "CONTAINERS_STORAGE_CONF": f"""
                 [storage]
@@ -156,6 +168,7 @@ def podman(registry):
         write_files(
             folder / ".config/containers", {"policy.json": policy, "registries.conf": registries}
         )
+        write_files(folder, {"cdi/nvidia.json": json.dumps(_FAKE_GPUS)})
         script = f'#!/bin/sh\nHOME={folder} TMPDIR={folder} exec {programs}/podman "$@"\n'
         write_files(folder, {"bin/podman": script})
         (folder / "bin/podman").chmod(0o755)

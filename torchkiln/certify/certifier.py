@@ -1,7 +1,7 @@
 """Certifies a built image on this machine's engine: the image checks, then the recipes."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 from torchkiln import terminal
@@ -12,6 +12,7 @@ from torchkiln.build.lent_python import has_python
 from torchkiln.build.plan import Plan, Stage
 from torchkiln.build.site import Site
 from torchkiln.certify.built import BuiltImage
+from torchkiln.certify.gpu_start import can_use_gpus, gpus_of, misfit
 from torchkiln.certify.image.conditions import checks_hash
 from torchkiln.certify.image.secrets import needs_new_search
 from torchkiln.certify.image.suite import ImageSuite
@@ -21,11 +22,12 @@ from torchkiln.certify.results_files import add_to, drop_unreadable, read_result
 from torchkiln.certify.speed import FindBaseline
 from torchkiln.certify.vulnerabilities.check import needs_new_scan
 from torchkiln.errors import BadInput
-from torchkiln.formats.checks import SPEED_GATE, is_image_check
+from torchkiln.formats.checks import BESIDE_THE_RECIPES, is_image_check
 from torchkiln.formats.lock import LockedBase
 from torchkiln.formats.results import Packages, Results, SpecFacts, Suite
 from torchkiln.hashing import hash_data
 from torchkiln.launch.gpus import usable_gpus
+from torchkiln.launch.job import Job
 from torchkiln.launch.launcher import Launcher
 from torchkiln.lock.inventory import read_inventory
 
@@ -41,7 +43,9 @@ class Certifier:
         self, only: Sequence[str], launcher: Launcher, find_baseline: FindBaseline, *, force: bool
     ) -> list[Results]:
         """Run what has not passed yet for this content, these checks and these GPUs."""
-        _ = self._gpus  # refuse too many GPUs before doing any work
+        trains = not (only and all(map(is_image_check, only)))
+        if self._gpus and trains and not self._can_use_gpus(launcher):  # before any long work
+            return replace(self, gpu_count=0).certify(only, launcher, find_baseline, force=force)
         recipes = partial(self._recipes, launcher, find_baseline)
         return self._complete({"image": self._image_checks, "recipes": recipes}, only, force)
 
@@ -119,7 +123,7 @@ class Certifier:
         waivers = [
             each.model_dump_json(exclude_none=True)
             for each in variant.waivers
-            if each.check == SPEED_GATE
+            if each.check in BESIDE_THE_RECIPES
         ]
         judged_against = [self._adopted.from_name] if self._adopted else []
         return hash_data([self._gpus, variant.speed.model_dump_json(), waivers, *judged_against])
@@ -135,13 +139,21 @@ class Certifier:
         )
 
     def _recipes(self, launcher: Launcher, baseline: FindBaseline, only: Sequence[str]) -> Results:
-        built, variant = self.built, self.built.plan.variant
-        job = recipes_job(
-            built.image, built.config, self.site.settings.test_seconds, gpus=self._gpus
-        )
+        variant, job = self.built.plan.variant, self._job
         rules = self._spec, variant.waivers, self.bare_base, baseline
         run = RecipeSuite(str(variant), launcher, job, variant.output.folder, *rules).run(only)
         return self._tested.results(run, conditions=self._conditions("recipes"))
+
+    def _can_use_gpus(self, launcher: Launcher) -> bool:
+        variant = self.built.plan.variant
+        finding = misfit(self._image_suite.stack, gpus_of(self.site.engine, self._gpus))
+        needs_them = variant.certify != "cpu" or bool(self.gpu_count)
+        return can_use_gpus(str(variant), finding, launcher, self._job, needs_them=needs_them)
+
+    @property
+    def _job(self) -> Job:
+        built, seconds = self.built, self.site.settings.test_seconds
+        return recipes_job(built.image, built.config, seconds, gpus=self._gpus)
 
     @property
     def _tested(self) -> TestedImage:

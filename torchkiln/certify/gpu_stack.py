@@ -46,13 +46,18 @@ def stack_of_lock(lock: Lock) -> Stack:
         return merge(stack, {})
     if "+cpu" in packages.get("torch", "+cpu"):
         return _without_cuda(stack)
-    found = {
+    found = stack_of_wheels({n: v for n, v in packages.items() if lock.base.packages.get(n) != v})
+    return merge({name: text for name, text in stack.items() if name != "architectures"}, found)
+
+
+def stack_of_wheels(packages: Mapping[str, str]) -> Stack:
+    """What NVIDIA's wheels among these packages bring."""
+    return {
         fact: dotted(number(version)[: 2 if fact == "cuda" else 3])
         for name, version in packages.items()
         for fact, wheel in _WHEELS.items()
-        if re.fullmatch(rf"{wheel}(-cu\d+)?", name) and lock.base.packages.get(name) != version
+        if re.fullmatch(rf"{wheel}(-cu\d+)?", name)
     }
-    return merge({name: text for name, text in stack.items() if name != "architectures"}, found)
 
 
 def stack_of_release(certificate: Certificate, config: ImageConfig) -> Stack:

@@ -8,13 +8,14 @@ from typing import Any
 from torchkiln import terminal
 from torchkiln.certify import speed
 from torchkiln.certify.causes import explained
+from torchkiln.certify.gpu_start import check_any_user
 from torchkiln.certify.recipes import mark_inherited, optional_failures, run_recipes
 from torchkiln.certify.records import SuiteRun
 from torchkiln.certify.verdict import require_real_hardware
 from torchkiln.certify.waivers import apply_waivers, today
-from torchkiln.formats.checks import SPEED_GATE
+from torchkiln.formats.checks import ANY_USER_CHECK, BESIDE_THE_RECIPES, SPEED_GATE
 from torchkiln.formats.image import ImageConfig
-from torchkiln.formats.results import SpecFacts, SpeedRules, Waiver
+from torchkiln.formats.results import Check, SpecFacts, SpeedRules, Waiver
 from torchkiln.launch.job import Job
 from torchkiln.launch.launcher import Launcher
 
@@ -36,20 +37,35 @@ class RecipeSuite:
 
     def run(self, only: Sequence[str]) -> SuiteRun:
         rules = self.spec.speed if self.spec else SpeedRules()
-        names = [name for name in only if name != SPEED_GATE]
+        names = [name for name in only if name not in BESIDE_THE_RECIPES]
+        names += ["nccl"] if ANY_USER_CHECK in only else []
         names += speed.recipes_behind(rules) if SPEED_GATE in only else []
         results = self._launch(f"Training in {self.image_name}", self.job, names, "recipes.log")
         require_real_hardware(self.image_name, results.hardware)  # before they can be stored
         results = self._mark_inherited(results)
+        if not results.failures and (not only or ANY_USER_CHECK in only):
+            results = self._try_another_user(results)
         if not results.failures and (not only or {SPEED_GATE, speed.RECIPE} & {*only}):
             wanted = (
                 rules if not only or SPEED_GATE in only else SpeedRules(tolerance=rules.tolerance)
             )
             results = self._gate_speed(results, wanted)
-        checks = apply_waivers(map(explained, results.checks), self.waivers, today())
         return results.model_copy(
-            update={"checks": checks, "partial": bool(only) or results.partial}
+            update={
+                "checks": self._waived(results.checks),
+                "partial": bool(only) or results.partial,
+            }
         )
+
+    def _waived(self, checks: Sequence[Check]) -> list[Check]:
+        return apply_waivers(map(explained, checks), self.waivers, today())
+
+    def _try_another_user(self, results: SuiteRun) -> SuiteRun:
+        if not (self.job.user == "0" and self.launcher.chooses_user):
+            return results
+        with terminal.progress(f"Starting CUDA in {self.image_name} as another user"):
+            check = check_any_user(self.launcher, self.job)
+        return results.model_copy(update={"checks": [*results.checks, *self._waived([check])]})
 
     def _mark_inherited(self, results: SuiteRun) -> SuiteRun:
         # A workspace's own recipe may fail on the base because it tests what the steps add.

@@ -53,6 +53,11 @@ class Engine:
         _explain_refusal(refusals[0])
         raise Unavailable("No Docker engine responds.", START_ONE)
 
+    @property
+    def is_local(self) -> bool:
+        """Whether it is reached through a socket of this machine."""
+        return self._api.base_url == "http+docker://localhost"
+
     @cached_property
     def platform(self) -> str:
         return f"{self._version['Os']}/{self._version['Arch']}"

@@ -16,6 +16,7 @@ from torchkiln.errors import Failed, Unavailable, tail
 TEMPORARY_LABEL = "torchkiln.temporary"
 _START_SECONDS = 300
 _ENGINE_FAILED = 125
+_NO_TOOLKIT = re.compile("could not select device driver|nvidia-container|GPU vendor from CDI")
 
 
 def run_container(
@@ -85,7 +86,14 @@ def _temporary_container(
 
 
 def _not_started(output: str) -> Failed | Unavailable:
-    if "could not select device driver" in output or "nvidia-container" in output:
+    if "unresolvable CDI devices" in output:
+        return Unavailable(
+            "The engine has no CDI specification for these GPUs.",
+            "Install the NVIDIA Container Toolkit, and run "
+            "`sudo nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`; or set `gpus: none`.",
+            detail=tail(output, 3),
+        )
+    if _NO_TOOLKIT.search(output):
         return Unavailable(
             "The engine cannot hand GPUs to a container.",
             "Install the NVIDIA Container Toolkit and restart Docker, or set `gpus: none`.",

@@ -51,6 +51,9 @@ OPTIONAL_IMAGE_CHECKS = (
     "fleet-fabric-is-supported",
 )
 SPEED_GATE = "speed-holds"
+ANY_USER_CHECK = "gpus-start-for-any-user"
+BESIDE_THE_RECIPES = (SPEED_GATE, ANY_USER_CHECK)
+"""The host adds these to the recipes' results. Unlike recipes, they can be waived."""
 ALL_OR_NOTHING = (
     "environment-is-as-declared",
     "any-user-can-work",
@@ -62,7 +65,7 @@ ALL_OR_NOTHING = (
     "fleet-has-kernels",
     "fleet-fabric-is-supported",
     SIZE_GATE,
-    SPEED_GATE,
+    *BESIDE_THE_RECIPES,
 )
 """These judge the image as a whole, so a waiver of one has nothing to name in `only`."""
 REQUIRED_RECIPES = ("fsdp", "amp", "nccl")
@@ -75,4 +78,4 @@ def is_image_check(name: str) -> bool:
 
 def is_waivable(name: str) -> bool:
     """No recipe is: they are what shows that the numbers are right."""
-    return is_image_check(name) or name == SPEED_GATE
+    return is_image_check(name) or name in BESIDE_THE_RECIPES

@@ -1,14 +1,25 @@
-"""Which GPUs jobs on this machine may use."""
+"""Which GPUs jobs on this machine may use, and what nvidia-smi says of them."""
 
+import csv
 import os
 import re
 import shutil
+from collections.abc import Sequence
 from functools import cache
+from typing import NamedTuple
 
 from torchkiln import processes, terminal
 from torchkiln.errors import tail
+from torchkiln.processes import Outcome
 
 _GPU = re.compile(r"^GPU (\d+): .*\(UUID: (\S+)\)(?:\n +MIG .*\(UUID: (\S+)\))?", re.MULTILINE)
+
+
+class Gpu(NamedTuple):
+    name: str
+    driver: str
+    capability: str = ""
+    """Empty if nvidia-smi does not say."""
 
 
 def usable_gpus(setting: str) -> list[str]:
@@ -31,6 +42,37 @@ def choose(listing: str, visible: str | None) -> list[str]:
     devices = [uuids.get(name, name) for name in names if name]
     # NCCL cannot join a slice with anything else.
     return [device for device in devices if not device.startswith("MIG-")] or devices[:1]
+
+
+def describe_gpus(ids: Sequence[str]) -> list[Gpu]:
+    """The GPUs that these ids are, or are slices of. Empty if nvidia-smi cannot tell."""
+    if not (program := shutil.which("nvidia-smi")):
+        return []
+    gpus, _ = query_gpus(program)
+    entries = re.findall(r"(?m)^GPU \d+: .*(?:\n +MIG .*)*", _listing(program))
+    chosen = [
+        gpu
+        for gpu, entry in zip(gpus, entries, strict=False)
+        for name in ids
+        if entry.startswith(f"GPU {name.partition(':')[0]}:") or f"(UUID: {name}" in entry
+    ]
+    return chosen or gpus
+
+
+@cache
+def query_gpus(program: str) -> tuple[list[Gpu], Outcome]:
+    """All of this machine's GPUs, and nvidia-smi's answer, which says why if there are none."""
+    for fields in ("name,driver_version,compute_cap", "name,driver_version"):  # for old drivers
+        query = [program, f"--query-gpu={fields}", "--format=csv,noheader"]
+        outcome = processes.run(query, seconds=60)
+        gpus = [
+            Gpu(*("" if value == "[N/A]" else value for value in row))
+            for row in csv.reader(outcome.output.splitlines(), skipinitialspace=True)
+            if len(row) == fields.count(",") + 1
+        ]
+        if outcome.succeeded and gpus:
+            return gpus, outcome
+    return [], outcome
 
 
 @cache

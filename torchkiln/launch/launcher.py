@@ -19,6 +19,8 @@ class Launcher(ABC):
     """A cluster has a queue, and pulls images from a registry. Other launchers use the engine."""
     starts_nodes_together: ClassVar[bool] = True
     """If not, it tells the nodes itself how long they may wait for each other."""
+    chooses_user: ClassVar[bool] = True
+    """If not, a job runs as whoever submits it."""
 
     @classmethod
     @abstractmethod

@@ -49,6 +49,7 @@ def build_all(run: Run, force: bool) -> None:
         _build(locker, run, variant, force)
 
     run.each(run.certifiable(), build, parallel=True)
+    run.certifiable()  # names those that their new locks have ruled out
 
 
 def _locker(run: Run) -> Locker:
@@ -67,6 +68,8 @@ def _build_once(locker: Locker, run: Run, variant: Variant, force: bool) -> None
     services, site = locker.services, locker.services.site
     require_unchanged = watch(lambda: input_files(variant), variant.where.root)
     plan = plan_of(variant, ensure_locks(locker, variant), services.settings.fleet)
+    if run.leaves_out(variant):
+        return
     tag = image_tag(variant, inputs := inputs_hash(plan))
     note_build_start(variant, inputs, run.began)
     if not force and (config := site.engine.config(tag)):

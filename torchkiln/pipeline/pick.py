@@ -1,16 +1,15 @@
 """Works out which machine `pick` is asked about, and goes through the releases for it."""
 
-import csv
 import platform
 import shutil
 
 from pydantic import BaseModel
 
-from torchkiln import processes
 from torchkiln.catalog.listing import entries
 from torchkiln.catalog.pick import Choice, Constraints, choose
 from torchkiln.errors import BadInput, Unavailable, tail
 from torchkiln.formats.levels import Level
+from torchkiln.launch.gpus import query_gpus
 from torchkiln.parsing.location import Location
 from torchkiln.parsing.validation import Model, suggest, validate
 from torchkiln.parsing.values import Platform
@@ -77,17 +76,9 @@ def _checked(services: Services, model: type[Model], flags: object) -> Model:
 
 def _gpus_here() -> list[dict[str, str]]:
     fix = "Pass --gpu and --driver, as in `--gpu H100 --driver 535.104`; or `--gpu none`."
-    if not shutil.which("nvidia-smi"):
+    if not (program := shutil.which("nvidia-smi")):
         raise BadInput("This machine has no nvidia-smi to name its GPU and driver.", fix)
-    for fields in ("name,driver_version,compute_cap", "name,driver_version"):  # for old drivers
-        query = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader"]
-        outcome = processes.run(query, seconds=60)
-        rows = csv.reader(outcome.output.splitlines(), skipinitialspace=True)
-        gpus = [
-            {k: v for k, v in zip(_COLUMNS, row, strict=False) if v != "[N/A]"}
-            for row in rows
-            if len(row) == fields.count(",") + 1
-        ]
-        if outcome.succeeded and gpus:
-            return gpus
-    raise Unavailable("nvidia-smi names no GPU.", fix, detail=tail(outcome.output, 5))
+    gpus, outcome = query_gpus(program)
+    if not gpus:
+        raise Unavailable("nvidia-smi names no GPU.", fix, detail=tail(outcome.output, 5))
+    return [{k: v for k, v in zip(_COLUMNS, gpu, strict=True) if v} for gpu in gpus]

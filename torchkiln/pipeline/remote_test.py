@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from torchkiln.certify.foreign import certify_foreign
+from torchkiln.certify.gpu_start import can_use_gpus, gpus_of, misfit
 from torchkiln.certify.image.suite import ImageSuite
 from torchkiln.certify.recipe_suite import RecipeSuite, recipes_job
 from torchkiln.certify.records import ImageChecks, TestedImage
@@ -112,6 +113,8 @@ class _Test:
         found, nodes, seconds = self.found, self.options.nodes, self.services.settings.test_seconds
         gpus = self._gpus(gpus_on_a_cluster)
         job = recipes_job(found.name, found.config, seconds, nodes=nodes, **gpus)
+        if job.has_gpus and not (self.launcher.is_cluster or self._can_use_gpus(job)):
+            job = recipes_job(found.name, found.config, seconds, nodes=nodes)
         if not self.launcher.allows_root():  # then the nodes' driver must be new enough by itself
             job = replace(job, user=UNKNOWN_USER, read_only=True)
         if nodes == 1:
@@ -125,6 +128,17 @@ class _Test:
             env=patience if self.launcher.starts_nodes_together else {},
             spread=job.has_gpus,
         )
+
+    def _can_use_gpus(self, job: Job) -> bool:
+        site, found, options = self.services.site, self.found, self.options
+        if options.only and all(map(is_image_check, options.only)):
+            return True
+        ids = job.gpus or usable_gpus(site.settings.gpus)[: job.gpus_per_node * job.nodes]
+        stack = ImageSuite(site, found.name, found.config, None).stack
+        finding = misfit(stack, gpus_of(site.engine, ids))
+        is_for_cpus = found.checks and found.checks.spec.certify == "cpu"
+        needs_them = bool(options.gpus_per_node) or not is_for_cpus
+        return can_use_gpus(found.name, finding, self.launcher, job, needs_them=needs_them)
 
     def _gpus(self, on_a_cluster: int) -> dict[str, object]:
         asked, nodes = self.options.gpus_per_node, self.options.nodes

@@ -14,6 +14,7 @@ from torchkiln.flags import whole_number
 from torchkiln.formats.levels import Level, reaches
 from torchkiln.jobs import in_parallel
 from torchkiln.launch.gpus import usable_gpus
+from torchkiln.pipeline.drivers import known_misfit
 from torchkiln.pipeline.options import Goal, Options
 from torchkiln.pipeline.services import Services
 from torchkiln.spec.variant import Variant
@@ -63,9 +64,17 @@ class Run:
         """With no --image and no --all, what this machine can certify."""
         if self._selected is None:
             self._selected = self.named_or_all()
-            if not (self.options.image or self.options.all):
+            if self._chooses_for_itself:
                 self._selected = self._leave_out_what_needs_more(self._selected)
+            else:
+                self._warn_of_misfits(self._selected)
+        elif self._chooses_for_itself:  # a lock that is new since may have shown a variant's CUDA
+            self._selected = self._leave_out_what_needs_more(self._selected)
         return self._selected
+
+    def leaves_out(self, variant: Variant) -> bool:
+        """Whether its new lock shows that this machine cannot certify it after all."""
+        return self._chooses_for_itself and bool(known_misfit(self.services, variant))
 
     def selected_or(self, wanted: Callable[[Variant], bool]) -> list[Variant]:
         if self._selected is not None or self.options.image or self.options.all:
@@ -108,6 +117,15 @@ class Run:
                 terminal.say(f"\n{error}\n", "red")
             self.failures[name] = error
 
+    @property
+    def _chooses_for_itself(self) -> bool:
+        return not (self.options.image or self.options.all)
+
+    def _warn_of_misfits(self, variants: list[Variant]) -> None:
+        for variant in variants:
+            if finding := known_misfit(self.services, variant):
+                terminal.warn(f"{variant} is unlikely to run on the GPUs here: {finding.reason}.")
+
     @cached_property
     def _arguments(self) -> dict[str, str]:
         for argument in self.options.build_arg:
@@ -127,6 +145,8 @@ class Run:
                 platform := self.services.site.engine.platform
             ):
                 reason = f"{variant.platform}, and this engine is {platform}"
+            elif finding := known_misfit(self.services, variant):
+                reason = f"{finding.reason}. {finding.fix}".removesuffix(".")
             else:
                 chosen.append(variant)
                 continue

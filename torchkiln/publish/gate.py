@@ -123,11 +123,11 @@ def _outdated_speed_verdict(all_results: Sequence[Results]) -> Check | None:
     """Results from another runner may be older than the spec's floors and waivers."""
     waived = {waiver.check for each in all_results for waiver in each.waivers}
     floors = [floor for each in all_results if each.origin for floor in each.origin.speed.floors]
-    for results in all_results if SPEED_GATE not in waived else ():
+    for results in all_results:
         if results.suite == "recipes" and not results.partial:
-            gates = [judge_speed(results, SpeedRules(floors=floors), None), *results.checks]
-            if gate := next((c for c in gates if c.status in ("failed", "waived")), None):
-                return gate
+            for gate in [judge_speed(results, SpeedRules(floors=floors), None), *results.checks]:
+                if gate.status in ("failed", "waived") and gate.name not in waived:
+                    return gate
     return None
 
 

@@ -9,9 +9,9 @@ from pydantic import AfterValidator, BeforeValidator, WithJsonSchema, model_vali
 
 from torchkiln.formats.checks import (
     ALL_OR_NOTHING,
+    BESIDE_THE_RECIPES,
     IMAGE_CHECKS,
     OPTIONAL_IMAGE_CHECKS,
-    SPEED_GATE,
     VULNERABILITY_GATE,
     is_waivable,
 )
@@ -22,7 +22,7 @@ from torchkiln.parsing.values import SCALAR_OR_LIST, WORDS, Text, Words, matchin
 def _waivable(name: str) -> str:
     if is_waivable(name):
         return name
-    advice = suggest(name, [*IMAGE_CHECKS, *OPTIONAL_IMAGE_CHECKS, SPEED_GATE])
+    advice = suggest(name, [*IMAGE_CHECKS, *OPTIONAL_IMAGE_CHECKS, *BESIDE_THE_RECIPES])
     raise problem(
         f"{name!r} is not a check that can be waived",
         f"No recipe can be, since recipes show that the numbers are right. {advice}",

@@ -70,7 +70,7 @@ class ImageSuite:
         checks = list(map(_redacted, checks))
         checks = apply_waivers(map(explained, checks), waivers, today())
         checks += filter(None, [expiry(waivers, today())])
-        return stopwatch.stop("image", checks, partial=bool(only), versions=self._versions)
+        return stopwatch.stop("image", checks, partial=bool(only), versions=self.stack)
 
     @cached_property
     def inventory(self) -> Inventory:
@@ -120,12 +120,12 @@ class ImageSuite:
             yield _timed(lambda: check_pulling(self._layers, self._waivers))
         if self._variant and (limit := self._variant.max_bytes) is not None:
             yield check_size(self.detailed_packages.layers or [], limit, self._waivers)
-        fleet = fleet_checks(self._versions, settings.fleet, self.config.platform)
+        fleet = fleet_checks(self.stack, settings.fleet, self.config.platform)
         yield from (check for check in fleet if not only or check.name in only)
 
     def _expected(self) -> Expected:
         expected = of_any_image(self.image, self.config, self._probed_base, self.site.settings)
-        facts = {"cuda": self._versions.get("cuda", ""), "stack": self._versions}
+        facts = {"cuda": self.stack.get("cuda", ""), "stack": self.stack}
         expected = expected.model_copy(update=facts)
         installed = self._base_inventory.distributions if self._base_inventory else {}
         protected = protected_packages(installed)
@@ -166,7 +166,7 @@ class ImageSuite:
         return self._variant.waivers if self._variant else []
 
     @cached_property
-    def _versions(self) -> dict[str, str]:
+    def stack(self) -> dict[str, str]:
         prober = CachedRunner(self.site.engine, self.image, self.config, self.site.settings.home)
         result = self.adopted.result if self.adopted else None
         below = [self._base_inventory, self._inventory_of(result)]

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from torchkiln.engine import Engine
-from torchkiln.errors import BadInput
+from torchkiln.errors import BadInput, Unavailable
 from torchkiln.launch.gpus import usable_gpus
 from torchkiln.launch.job import MASTER_PORT, Additions, Job
 
 SHARED_MEMORY = "16g"  # a limit, not a reservation; Docker's 64 MB kills loaders and NCCL
+_FIRST_PODMAN_WITH_GPUS = (5, 4)
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class DockerSetup:
     def containers(self, job: Job, name: str, engine: Engine | None) -> list[list[str]]:
         """For each node, what follows `docker run --name NAME-NODE`."""
         devices = self._devices(job)
+        if devices[0] and engine:
+            _require_gpu_support(engine)
         job = replace(self.additions.to(job), gpus_per_node=len(devices[0]))
         network = self._network(job, name, engine)
         # Ranks wait for ever on a host name that does not resolve.
@@ -35,7 +38,6 @@ class DockerSetup:
         program, *words = job.limited_command
 
         def arguments(node: int) -> list[str]:
-            gpus = f'"device={",".join(devices[node])}"' if devices[node] else None
             variables = job.variables(node_rank=node, master_addr=hosts[0], master_port=port)
             own_tmp = any(mount.target == "/tmp" for mount in job.mounts)
             return [
@@ -45,7 +47,7 @@ class DockerSetup:
                 *(["--read-only"] if job.read_only else []),
                 *([f"--user={job.user}"] if job.user else []),
                 *([f"--workdir={job.workdir}"] if job.workdir else []),
-                *training_flags(hosts[node], gpus, self.shm_size),
+                *training_flags(engine, hosts[node], devices[node], self.shm_size),
                 *(f"--env={variable}={value}" for variable, value in variables.items()),
                 *(f"--mount={mount.option}" for mount in job.mounts),
                 *self.flags,
@@ -105,8 +107,23 @@ def client_for(engine: Engine | None) -> list[str]:
     )
 
 
-def training_flags(hostname: str, gpus: str | None, shm_size: str = SHARED_MEMORY) -> list[str]:
+def training_flags(
+    engine: Engine | None, hostname: str, gpus: Sequence[str], shm_size: str = SHARED_MEMORY
+) -> list[str]:
+    """`gpus` are ids, or the one word `all`."""
     flags = [f"--hostname={hostname}", f"--shm-size={shm_size}"]
-    if gpus:
-        flags += [f"--gpus={gpus}", "--ulimit=memlock=-1", "--ulimit=stack=67108864"]
-    return flags
+    if not gpus:
+        return flags
+    if engine and engine.podman_version:  # its Docker socket drops --gpus without a word
+        flags += [f"--device=nvidia.com/gpu={gpu}" for gpu in gpus]
+    else:
+        flags += ["--gpus=all" if "all" in gpus else f'--gpus="device={",".join(gpus)}"']
+    return [*flags, "--ulimit=memlock=-1", "--ulimit=stack=67108864"]
+
+
+def _require_gpu_support(engine: Engine) -> None:
+    if (version := engine.podman_version) and version < _FIRST_PODMAN_WITH_GPUS:
+        raise Unavailable(
+            f"Podman {version[0]}.{version[1]} drops the GPUs that its Docker socket is asked for.",
+            "Upgrade it to 5.4 or later, or set `gpus: none`.",
+        )

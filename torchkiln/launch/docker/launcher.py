@@ -161,6 +161,6 @@ def command_line(
     engine: Engine | None, image: str, command: Sequence[str], *, gpus: bool, entrypoint: str | None
 ) -> str:
     """The `docker run` line for a person to paste. With no `entrypoint`, the image's own runs."""
-    flags = training_flags("localhost", "all" if gpus else None)
+    flags = training_flags(engine, "localhost", ["all"] if gpus else [])
     flags += [] if entrypoint is None else [f"--entrypoint={entrypoint}"]
     return shlex.join([*client_for(engine), "run", "--rm", *flags, image, *command])

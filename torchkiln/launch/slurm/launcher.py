@@ -36,6 +36,7 @@ _OVERRIDES = ("ARRAY_INX", "CLUSTERS", "ERROR", "WAIT")
 @dataclass(frozen=True)
 class SlurmLauncher(Launcher):
     name = "slurm"
+    chooses_user = False
     settings_model = SlurmSite
 
     folder: Path

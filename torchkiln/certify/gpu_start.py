@@ -1,0 +1,81 @@
+"""Whether CUDA can start in an image: on this machine's GPUs, and for a user other than root."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from torchkiln import terminal
+from torchkiln.certify.compatibility import Finding, fit
+from torchkiln.engine import Engine
+from torchkiln.errors import Unavailable, tail
+from torchkiln.formats.checks import ANY_USER_CHECK
+from torchkiln.formats.results import Check
+from torchkiln.launch.gpus import Gpu, describe_gpus
+from torchkiln.launch.job import UNKNOWN_USER, Job, JobOutcome
+from torchkiln.launch.launcher import Launcher
+from torchkiln.spec.gpus import GpuModel, find_gpu, number
+
+_ONE_KERNEL = ["python3", "-c", "import torch; torch.ones(1, device='cuda').add(1).item()"]
+_SECONDS = 600
+
+
+def gpus_of(engine: Engine, ids: Sequence[str]) -> list[Gpu]:
+    """Empty for a remote engine, whose GPUs this machine's nvidia-smi does not describe."""
+    return describe_gpus(ids) if engine.is_local else []
+
+
+def misfit(stack: Mapping[str, str], gpus: Iterable[Gpu]) -> Finding | None:
+    """Why an image cannot run on one of these GPUs, by NVIDIA's tables. A doubt is no misfit."""
+    for gpu in gpus:
+        model = find_gpu(gpu.name) or GpuModel(gpu.name, (), data_centre=True)
+        model = replace(model, capability=number(gpu.capability) or model.capability)
+        if not (stack.get("cuda") and number(gpu.driver)):
+            continue
+        found = fit(stack, model, gpu.driver)
+        for finding in [found.driver, found.kernels] if model.capability else [found.driver]:
+            if finding.answer == "no":
+                here = f"this machine has {gpu.name} with driver {gpu.driver}"
+                return replace(finding, reason=f"{here}; {finding.reason}")
+    return None
+
+
+def can_use_gpus(
+    name: str, finding: Finding | None, launcher: Launcher, job: Job, *, needs_them: bool
+) -> bool:
+    """False, or an error if it `needs_them`, once a try of a few seconds confirms a misfit."""
+    if not finding or _starts_after_all(launcher, job):
+        return True
+    cause = f"{name} cannot use the GPUs here: {finding.reason}."
+    if needs_them:
+        raise Unavailable(cause, f"{finding.fix} To test it on CPUs, pass --gpus-per-node 0.")
+    terminal.warn(f"{cause} It is tested on CPUs. {finding.fix}")
+    return False
+
+
+def check_any_user(launcher: Launcher, job: Job) -> Check:
+    """Call it once `job` has passed as root, which `launch` and most clusters do not give."""
+    outcome = _launch_one_kernel(launcher, replace(job, user=UNKNOWN_USER))
+    if outcome.succeeded:
+        return Check(name=ANY_USER_CHECK, status="passed")
+    return Check(
+        name=ANY_USER_CHECK,
+        status="failed",
+        message=f"CUDA starts for root, and not for another user:\n{tail(outcome.output, 4)}",
+        cause="Under an older driver, NGC's entrypoint switches forward compatibility on by "
+        "writing below /usr/local/cuda, which only root may do. Or the host lets only root or "
+        "one group open /dev/nvidia*.",
+        fix="Upgrade the driver to the image's CUDA_DRIVER_VERSION, or open those devices to all "
+        "users. If all your jobs run as root, as with `launch --user 0`, waive this check.",
+    )
+
+
+def _starts_after_all(launcher: Launcher, job: Job) -> bool:
+    """The tables do not know every way in which a host or an image may bridge the gap."""
+    try:
+        return _launch_one_kernel(launcher, job).succeeded
+    except Unavailable:
+        return False
+
+
+def _launch_one_kernel(launcher: Launcher, job: Job) -> JobOutcome:
+    seconds = min(job.seconds, _SECONDS)
+    return launcher.run(replace(job, command=_ONE_KERNEL, seconds=seconds, nodes=1, spread=False))
