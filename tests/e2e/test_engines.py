@@ -16,6 +16,7 @@ from tests.support.small_base import make_small_base, pass_tests, remove_images
 from torchkiln.engine import Engine
 from torchkiln.engine.layers import layer_folders
 from torchkiln.errors import Unavailable
+from torchkiln.launch.docker.commands import DockerSetup
 from torchkiln.launch.docker.launcher import DockerLauncher
 from torchkiln.launch.job import Job
 from torchkiln.reference import Reference
@@ -155,8 +156,11 @@ def test_a_base_that_was_rebuilt_here_wins_over_the_registrys(kiln, other, small
 
 
 def test_a_job_gets_its_gpus_or_advice_and_never_starts_without_them(other, small_base):
+    # An engine that itself runs in a container may not lift this limit.
+    launcher = DockerLauncher(other, DockerSetup(flags=["--ulimit=memlock=65536"]))
+
     def run(*gpus):
-        return DockerLauncher(other).run(Job(small_base, ["env"], 60, gpus=gpus)).output
+        return launcher.run(Job(small_base, ["env"], 60, gpus=gpus)).output
 
     with pytest.raises(Unavailable, match="NVIDIA Container Toolkit"):
         run("GPU-unknown")

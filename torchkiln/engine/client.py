@@ -167,6 +167,15 @@ class Engine:
         finally:
             self.untag(str(target))
 
+    def start_error(self, name: str) -> str:
+        """Why the engine cannot start a container that it has made. Empty if it does not say."""
+        with explained(f"start the container {name}"):
+            try:
+                self._api.start(name)
+            except APIError as error:
+                return "" if isinstance(error, NotFound) else str(error.explanation)
+        return ""
+
     def ask_to_stop(self, name: str) -> None:
         """Send SIGTERM, if the container is running."""
         with explained(f"stop the container {name}"), suppress(APIError):

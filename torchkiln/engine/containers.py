@@ -16,6 +16,7 @@ from torchkiln.errors import Failed, Unavailable, tail
 TEMPORARY_LABEL = "torchkiln.temporary"
 _START_SECONDS = 300
 _ENGINE_FAILED = 125
+_NOT_ATTACHED = "unable to upgrade to tcp"
 _NO_TOOLKIT = re.compile("could not select device driver|nvidia-container|GPU vendor from CDI")
 
 
@@ -30,7 +31,7 @@ def run_container(
     keep: float = math.inf,
 ) -> processes.Outcome:
     """`docker run ARGUMENTS`, to its end or to the time limit."""
-    with _temporary_container(engine, name) as (_, command):
+    with _temporary_container(engine, name) as (name, command):
         outcome = processes.run(
             [*command, *arguments],
             seconds=seconds,
@@ -39,6 +40,9 @@ def run_container(
             on_line=on_line,
             keep=keep,
         )
+        # Podman refuses the attachment to a container that cannot start, and says why only here.
+        if outcome.status and outcome.output.startswith(_NOT_ATTACHED) and engine.podman_version:
+            raise _not_started(engine.start_error(name) or outcome.output)
     # The command may exit with that status too, but only the client's errors say "docker".
     if outcome.status == _ENGINE_FAILED and "docker" in tail(outcome.output, 5):
         raise _not_started(outcome.output)
