@@ -49,7 +49,8 @@ def test_base_is_untouched(against_base, host, expected, image, base, before_ste
         pytest.skip("no base was named with --base")
     if expected.dockerfile:
         judge_the_dockerfile(against_base, expected, before_steps, base)
-    changes = changes_to(before_steps, image, expected.untouched, expected.replace)
+    changes = changed_packages(before_steps.inventory, image.inventory, expected.untouched)
+    changes += changed_libraries(before_steps, image, expected.replace)
     fix = (
         "Install packages with a `pip` step, which protects them, "
         "or allow the change with `replace`."
@@ -74,9 +75,11 @@ def judge_the_dockerfile(against_base, expected, result, start):
         fix = "If the image is there now, `invoke build --force` builds on it again."
         against_base.report([Fault(text, is_warning=True)], fix)
     # A Dockerfile that brings its own torch also chooses the libraries that go with it.
-    if start is None or "torch" not in start.inventory.distributions:
+    if start is None or "torch" not in start.inventory_as_root.distributions:
         return
-    changes = changes_to(start, result, adopted.untouched, expected.replace)
+    # `replace` is no cure for files that are only unreadable. `packages-are-whole` names those.
+    changes = changed_packages(start.inventory_as_root, result.inventory_as_root, adopted.untouched)
+    changes += changed_libraries(start, result, expected.replace)
     names = ", ".join(sorted({fault.names[-1] for fault in changes}))
     fix = (
         "If that is not meant, keep its installs from moving them, as with `pip install "
@@ -86,30 +89,33 @@ def judge_the_dockerfile(against_base, expected, result, start):
     against_base.report(changes, fix, sentence)
 
 
-def changes_to(base, image, protected, replace):
-    """The last name of each fault is the one that `replace` takes."""
+def changed_packages(old, new, protected):
+    """Compares two inventories."""
 
     def change_in(name):
-        before, after = base.inventory.distributions[name], image.inventory.distributions.get(name)
+        before, after = old.distributions[name], new.distributions.get(name)
         if not after:
             return f"{name} {before.version} is gone"
         if after.version != before.version:
             return f"{name} {before.version} was replaced by {after.version}"
         if after.location != before.location:
             return f"{name} is hidden by a copy in {after.location}"
-        if image.inventory.fingerprints[name] != base.inventory.fingerprints[name]:
+        if new.fingerprints[name] != old.fingerprints[name]:
             return f"files of {name} have been changed, or are unreadable to other users"
         return None
 
-    changes = [Fault(text, name) for name in protected if (text := change_in(name))]
+    return [Fault(text, name) for name in protected if (text := change_in(name))]
+
+
+def changed_libraries(base, image, replace):
+    """The last name of each fault is the one that `replace` takes."""
     for name, before in base.libraries.found.items():
         if not (library := re.fullmatch(GPU_LIBRARY, name)):
             continue
         stem, after = library[1].replace("_", "-"), image.libraries.found.get(name)
         if after != before and not matches(stem, replace):
             text = f"{name} was {before[0]}, and is {after[0] if after else 'gone'}"
-            changes.append(Fault(text, name, stem))
-    return changes
+            yield Fault(text, name, stem)
 
 
 def test_packages_are_whole(against_base):

@@ -79,6 +79,12 @@ class Examined:
         return Inventory(**self.ask("inventory", self.fingerprinted))
 
     @cached_property
+    def inventory_as_root(self) -> Inventory:
+        """Its fingerprints depend on the files' content alone, and not on who may read them."""
+        outcome = self.run(probe_command("inventory", self.fingerprinted), "0")
+        return Inventory(**probe_result(outcome, self.name))
+
+    @cached_property
     def survey(self) -> Survey:
         return Survey(**self.ask("survey"))
 
