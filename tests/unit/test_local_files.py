@@ -9,6 +9,7 @@ from torchkiln.build.base_pins import defined_pin
 from torchkiln.errors import BadInput
 from torchkiln.formats.lock import Lock
 from torchkiln.lock.lockfile import checksum, has_checksum
+from torchkiln.spec.trees import Tree, project_tree
 from torchkiln.spec.workspace import Workspace
 
 
@@ -86,3 +87,14 @@ def test_a_local_projects_lock_holds_in_a_clean_clone(kiln, tmp_path):
     write_files(project, {"_version.py": "VERSION = 2"})
     assert of(kiln.root) != of(clone)
     assert not has_checksum(early_lock, variant_of(kiln.root), "linux/amd64", None)
+
+
+def test_a_projects_backend_is_not_given_an_ignored_login_file(kiln, tmp_path):
+    names = ["ours/.env", "ours/kaggle.json", "ours/_version.py", "ours/defaults.env"]
+    project = write_files(kiln.root / "images/app/ours", dict.fromkeys(names, ""))
+    kiln.write(".gitignore", ".env\nkaggle.json\n_version.py\n")
+    tree = project_tree(project, kiln.root)
+    tree.copy_to(tmp_path / "copy")
+    copied = {path.name for path in (tmp_path / "copy/ours").iterdir()}
+    assert copied == {"_version.py", "defaults.env"}
+    assert tree.digest(folders=False) == Tree(project, kiln.root).digest(folders=False)

@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from torchkiln.build.dockerignore import offered_files
 from torchkiln.build.edits import InputsChanged, watch
 from torchkiln.build.from_lines import FromLines
 from torchkiln.build.site import Site, StepLabel, read_secrets
@@ -14,6 +13,7 @@ from torchkiln.files import remove, write_atomically
 from torchkiln.formats.lock import BasePin
 from torchkiln.hashing import canonical_json, digest_of, hash_file
 from torchkiln.reference import Reference
+from torchkiln.spec.dockerignore import offered_files
 from torchkiln.spec.image import Adoption
 from torchkiln.spec.trees import Tree
 from torchkiln.spec.variant import Variant

@@ -72,6 +72,17 @@ def place_matches(placer: FilePlacer, pattern: str, target: Path) -> None:
         placer.place(match, target / relative)
 
 
+def require_targets(links: list[str], top: Path) -> None:
+    """Fail if one of these links, which hold absolute paths, would dangle in the image."""
+    for link in (top / name for name in links):
+        if not link.exists():
+            sys.exit(
+                f"{link} links to {link.readlink()}, which the image does not have. Put the file "
+                "itself in the link's place, or add it to the image in an earlier step. If jobs "
+                "mount it, list the link in .dockerignore and make it with `ln -s` in a `run` step."
+            )
+
+
 def main(folder: Path) -> None:
     plan = json.loads((folder / "plan.json").read_text())
     owner, in_image = plan.get("owner"), plan.get("in_image", False)
@@ -88,6 +99,7 @@ def main(folder: Path) -> None:
             placer.place(source, target.resolve())
     except (FileExistsError, IsADirectoryError, NotADirectoryError) as error:
         sys.exit(f"A file and a folder would both be {error.filename}. Give another `to`.")
+    require_targets(plan.get("links", []), target)
 
 
 if __name__ == "__main__":

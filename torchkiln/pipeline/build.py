@@ -1,6 +1,6 @@
 """Renders and builds the selected variants."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from torchkiln import terminal
@@ -23,6 +23,7 @@ from torchkiln.pipeline.run import Run
 from torchkiln.pipeline.services import Services
 from torchkiln.pipeline.source import note_build_start
 from torchkiln.pipeline.stored_locks import current_locks, note_needs, plan_of
+from torchkiln.spec.steps.copy import CopyStep
 from torchkiln.spec.variant import Variant
 
 
@@ -48,8 +49,17 @@ def build_all(run: Run, force: bool) -> None:
             rebuild_adopted(run.services.site, variant, base, rebuilt)
         _build(locker, run, variant, force)
 
+    _say_omissions(run.certifiable())
     run.each(run.certifiable(), build, parallel=True)
     run.certifiable()  # names those that their new locks have ruled out
+
+
+def _say_omissions(variants: Sequence[Variant]) -> None:
+    """Say what each `copy` step leaves out, once, however many variants take the step."""
+    steps = (step for variant in variants for each in variant.lineage for step in each.steps)
+    copies = {id(step): step for step in steps if isinstance(step, CopyStep)}
+    for message in filter(None, map(CopyStep.omissions, copies.values())):
+        terminal.warn(message)
 
 
 def _locker(run: Run) -> Locker:

@@ -11,7 +11,9 @@ from pathlib import Path
 from torchkiln.errors import BadInput
 from torchkiln.git import ask_git
 from torchkiln.hashing import hash_data, hash_file
+from torchkiln.login_files import is_login_file
 from torchkiln.paths import LOCK_SUFFIX
+from torchkiln.spec.ignoring import Ignores
 
 _GENERATED_AT_ROOT = ("build", ".venv", ".git")
 _LEFTOVERS = re.compile(
@@ -32,17 +34,17 @@ class Tree:
         while pending:
             path = pending.pop()
             yield path
-            if path.is_dir() and not path.is_symlink():
-                pending += sorted(filter(self._is_input, path.iterdir()), reverse=True)
+            pending += reversed(self.children(path))
 
-    def matching(self, pattern: str) -> dict[str, "Tree"]:
-        """By their paths below the top. What lies within another match is part of that."""
-        matches = set(self.top.glob(pattern)).intersection(self.entries())
-        return {
-            str(path.relative_to(self.top)): Tree(path, self.workspace)
-            for path in sorted(matches)
-            if matches.isdisjoint(path.parents)
-        }
+    def children(self, path: Path) -> list[Path]:
+        return sorted(filter(self._is_input, path.iterdir())) if is_folder(path) else []
+
+    def whole_parts(self) -> list[Path]:
+        """Its largest files and folders of which nothing is left out."""
+        partial = {folder for path in self.left_out for folder in path.parents}
+        if self.top not in partial:
+            return [self.top]
+        return [path for path in self.entries() if path.parent in partial and path not in partial]
 
     def digest(self, *, folders: bool) -> str:
         """It is the same whatever the umask. With `folders`, an empty one counts too."""
@@ -66,7 +68,7 @@ class Tree:
         destination.parent.mkdir(parents=True, exist_ok=True)
         copies = [(path, destination / path.relative_to(self.top)) for path in self.entries()]
         for path, copy in copies:
-            if path.is_dir() and not path.is_symlink():
+            if is_folder(path):
                 copy.mkdir(exist_ok=True)
             else:
                 shutil.copyfile(path, copy, follow_symlinks=False)
@@ -84,6 +86,24 @@ class Tree:
         return path.name != "__pycache__"
 
 
+class _ProjectTree(Tree):
+    """A project whose copy has no ignored login file, since its backend might pack one.
+
+    The digest still counts those files, as stored locks do.
+    """
+
+    def copy_to(self, destination: Path) -> None:
+        ignores = Ignores(self.workspace if self.top.is_relative_to(self.workspace) else self.top)
+        logins = (path for path in self.entries() if is_login_file(str(path)) and path.is_file())
+        private = frozenset(filter(ignores, logins))
+        Tree(self.top, self.workspace, self.left_out | private).copy_to(destination)
+
+
+def is_folder(path: Path) -> bool:
+    """A link to a folder is not one."""
+    return path.is_dir() and not path.is_symlink()
+
+
 def project_tree(top: Path, workspace: Path) -> Tree:
     """Without what development tools leave and git ignores, so it is as in a clean clone.
 
@@ -91,4 +111,5 @@ def project_tree(top: Path, workspace: Path) -> Tree:
     """
     options = ("-z", "--others", "--ignored", "--exclude-standard", "--directory")
     ignored = (top / name for name in ask_git(top, "ls-files", *options).split("\0") if name)
-    return Tree(top, workspace, frozenset(p for p in ignored if _LEFTOVERS.fullmatch(p.name)))
+    leftovers = frozenset(path for path in ignored if _LEFTOVERS.fullmatch(path.name))
+    return _ProjectTree(top, workspace, leftovers)

@@ -8,10 +8,11 @@ from typing import ClassVar
 from pydantic import Field
 
 from torchkiln.errors import BadInput
+from torchkiln.parsing.location import Location
 from torchkiln.parsing.validation import Strict
 from torchkiln.parsing.values import ImageReference, Mode, PathInImage, Text, User
+from torchkiln.spec.selection import Selection, select
 from torchkiln.spec.steps.step import Fetch, Step, write_placement
-from torchkiln.spec.trees import Tree
 
 _WILDCARD = re.compile(r"[*?\[]")
 # A mount's source is read as CSV, and its variables are expanded.
@@ -39,11 +40,11 @@ class CopyStep(Step):
         return self._split[0]
 
     def check(self) -> None:
-        where, pattern = self.where.at("copy", "from"), self._split[1]
+        where, pattern = self._from, self._split[1]
         if ".." in PurePosixPath(pattern).parts or re.search(r"[^/]\*\*|\*\*[^/]", pattern):
             fix = "Put no .. after a wildcard, and write ** between slashes."
             raise BadInput(f"{self.copy_.from_!r} is not a pattern.", fix, where=where)
-        if not self.copy_.image and not self._trees:
+        if not self.copy_.image and not self._selection().trees:
             fix = "Patterns start at the image's folder."
             raise BadInput(f"Nothing matches {self.copy_.from_!r}.", fix, where=where)
         if self.copy_.image and not _MOUNTABLE.fullmatch(self.start):
@@ -51,20 +52,30 @@ class CopyStep(Step):
             raise BadInput(f"{self.copy_.from_!r} is not a path in an image.", fix, where=where)
 
     def write_files(self, folder: Path, fetch: Fetch) -> None:
-        copy, (start, pattern) = self.copy_, self._split
+        copy, (start, pattern), selection = self.copy_, self._split, self._selection()
         name = PurePosixPath(start).name if copy.image else self._file_name
         more = {"owner": copy.owner, "in_image": bool(copy.image), "pattern": pattern}
-        destination = write_placement(folder, name, copy.to, copy.mode, **more)
-        for relative, tree in self._trees.items():
+        links = selection.links_into_image
+        destination = write_placement(folder, name, copy.to, copy.mode, links=links, **more)
+        for relative, tree in selection.trees.items():
             tree.copy_to(destination / relative)
 
     def inputs(self) -> object:
-        copy = self.copy_
-        digests = {name: tree.digest(folders=True) for name, tree in self._trees.items()}
-        return [copy.model_dump(exclude={"image"}), digests]
+        trees = self._selection().trees
+        digests = {name: tree.digest(folders=True) for name, tree in trees.items()}
+        return [self.copy_.model_dump(exclude={"image"}), digests]
 
     def sources(self) -> list[Path]:
-        return [tree.top for tree in self._trees.values()]
+        return [part for tree in self._selection().trees.values() for part in tree.whole_parts()]
+
+    def omissions(self) -> str | None:
+        """A message that names what is left out, if anything is."""
+        if not (left_out := self._selection().left_out):
+            return None
+        return (
+            f"{self.where}: `copy` leaves out what is ignored: {left_out}. "
+            "To copy one, name it in a step of its own."
+        )
 
     def images(self) -> list[str]:
         return [self.copy_.image] if self.copy_.image else []
@@ -80,16 +91,15 @@ class CopyStep(Step):
             return text, ""
         return str(PurePosixPath(*parts[:first])), "/".join(parts[first:])
 
+    def _selection(self) -> Selection:
+        """What is copied from the workspace, as it is now."""
+        return Selection() if self.copy_.image else select(self._from, *self._split)
+
     @property
-    def _trees(self) -> dict[str, Tree]:
-        """What is copied from the workspace, by its path below `to`."""
-        if self.copy_.image:
-            return {}
-        start, pattern = self._split
-        tree = Tree(self.where.at("copy", "from").find(start), self.where.root)
-        return tree.matching(pattern) if pattern else {"": tree}
+    def _from(self) -> Location:
+        return self.where.at("copy", "from")
 
     @property
     def _file_name(self) -> str | None:
-        tree = self._trees.get("")
-        return Path(self.copy_.from_).name if tree and tree.top.is_file() else None
+        start, pattern = self._split
+        return Path(start).name if not pattern and self._from.find(start).is_file() else None

@@ -1,4 +1,4 @@
-"""The files that Docker sends to the builder, for a Dockerfile of the user's own."""
+"""Reads a .dockerignore file as Docker does."""
 
 import re
 from pathlib import Path
@@ -17,16 +17,16 @@ class _Pattern(Pattern):
 
 
 def offered_files(context: Path, dockerfile: Path, workspace: Path) -> set[Path]:
-    """A Dockerfile's own ignore file replaces that of the context."""
+    """The files that Docker sends to the builder. A Dockerfile's own ignore file goes first."""
     files = (dockerfile.with_name(f"{dockerfile.name}.dockerignore"), context / ".dockerignore")
     matcher = PatternMatcher(["!Dockerfile"])
     if file := next(filter(Path.exists, files), None):
-        matcher.patterns[:0] = _patterns(Location(workspace, file))
+        matcher.patterns[:0] = read_patterns(Location(workspace, file))
     return {context / name for name in matcher.walk(str(context))}
 
 
-def _patterns(where: Location) -> list[_Pattern]:
-    """Docker reads bytes, so a comment in another encoding does no harm."""
+def read_patterns(where: Location) -> list[_Pattern]:
+    """The file's patterns. Docker reads bytes, so a comment may be in any encoding."""
     if not where.file.is_file() or b"\0" in (content := where.file.read_bytes()):
         raise BadInput("This is not text that Docker reads.", "Save it as UTF-8.", where=where)
     patterns = []
