@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 
+from tests.support.packages import commit, git
 from tests.support.programs import conda
 from tests.support.workspace import Kiln
 from torchkiln.spec.settings import load_settings
@@ -39,11 +40,32 @@ def test_it_overwrites_nothing_and_adds_no_second_spec_or_settings_file(empty):
     before = contents(empty.root)
     finished = empty("init")
     after = contents(empty.root)
+    before[empty.root / ".gitignore"] += b"\ncosign.key\n"
     assert before.items() < after.items()
     assert {path.name for path in after.keys() - before.keys()} == {"invoke.yaml", "images.yml"}
     assert "Add /build/ to .gitignore" in finished.err
     assert "Wrote" not in empty("init").out
     assert contents(empty.root) == after
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (None, None),
+        (b"", b"cosign.key\n"),
+        (b"*.log\r\n# cosign.key", b"*.log\r\n# cosign.key\r\ncosign.key\r\n"),
+        (b"*.key\n!cosign.*\n", b"*.key\n!cosign.*\ncosign.key\n"),
+        (b"*.key\n", b"*.key\n"),
+    ],
+)
+def test_git_ignores_the_signing_key_and_not_the_public_one(empty, before, after):
+    if before is not None:
+        empty.write(".gitignore", before)
+    said = empty("init").out
+    commit(empty.root, {"cosign.key": "private", "cosign.pub": "public"})
+    assert git(empty.root, "ls-files", "cosign.*") == "cosign.pub"
+    assert after in (None, (empty.root / ".gitignore").read_bytes())
+    assert ("Added cosign.key to .gitignore" in said) == (before != after)
 
 
 def test_a_bad_name_writes_nothing(empty):

@@ -10,6 +10,7 @@ from torchkiln.credentials import without_userinfo
 from torchkiln.errors import BadInput
 from torchkiln.files import write_atomically
 from torchkiln.parsing.values import IMAGE_NAME
+from torchkiln.spec.ignoring import Ignores
 from torchkiln.spec.settings import FILE_NAMES
 from torchkiln.spec.workspace import SPEC_NAMES
 from torchkiln.templating import templates_in
@@ -17,8 +18,8 @@ from torchkiln.templating import templates_in
 _IGNORES_BUILD = re.compile(rb"^/?build/?\s*$", re.MULTILINE)
 
 
-def start_workspace(root: Path, image: str) -> dict[Path, bool]:
-    """Each file, and whether it was written now. One that is there is kept as it is."""
+def start_workspace(root: Path, image: str) -> dict[Path, str]:
+    """Each file, and what was done with it. None is overwritten."""
     if not re.fullmatch(IMAGE_NAME, image):
         raise BadInput(
             f"No registry accepts {image[:200]!r} as an image's name.",
@@ -38,12 +39,27 @@ def start_workspace(root: Path, image: str) -> dict[Path, bool]:
         present = next((file for file in files if file.exists() or file.is_symlink()), None)
         if not present:
             write_atomically(files[-1], _render(template, image))
-        outcomes[present or files[-1]] = not present
-    if (ignored := root / ".gitignore").is_file() and not _IGNORES_BUILD.search(
-        ignored.read_bytes()
-    ):
+        outcomes[present or files[-1]] = "Kept " if present else "Wrote"
+    if _ignore_signing_key(ignored := root / ".gitignore"):
+        outcomes[ignored] = "Added cosign.key to"
+    if ignored.is_file() and not _IGNORES_BUILD.search(ignored.read_bytes()):
         terminal.warn("Add /build/ to .gitignore: torchkiln's output goes there.")
     return outcomes
+
+
+def _ignore_signing_key(file: Path) -> bool:
+    """Add cosign's private key to this .gitignore, and return whether it had to be added."""
+    if file.is_symlink() or not file.is_file():
+        terminal.warn("git reads no .gitignore that is not a plain file. Never commit cosign.key.")
+        return False
+    if Ignores(file.parent).is_in_gitignore(file.parent / "cosign.key"):
+        return False
+    lines = file.read_bytes()
+    ending = b"\r\n" if b"\r\n" in lines else b"\n"
+    if lines and not lines.endswith(b"\n"):
+        lines += ending
+    write_atomically(file, lines + b"cosign.key" + ending)
+    return True
 
 
 def _render(template: str, image: str) -> str:

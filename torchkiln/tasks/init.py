@@ -21,6 +21,6 @@ def init(run: Run, name: str = "train") -> None:
     """
     from torchkiln.pipeline.init import start_workspace
 
-    for file, written in start_workspace(Path.cwd(), name).items():
-        terminal.show(f"{'Wrote' if written else 'Kept '} {os.path.relpath(file)}")
+    for file, outcome in start_workspace(Path.cwd(), name).items():
+        terminal.show(f"{outcome} {os.path.relpath(file)}")
     terminal.show(f"\nNext: {terminal.program()} build test push")
