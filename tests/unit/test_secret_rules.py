@@ -40,6 +40,23 @@ SITE = "/usr/lib/python3/dist-packages"
         ("/opt/get.sh", f"curl -sf -u ci:{PASSWORD} https://host"),
         ("/src/.git/config", f"url = https://{made_up(40)}@git.corp/a.git"),
         ("/opt/id", "AKIA" + made_up(16, string.ascii_uppercase)),
+        ("/app/.env", "DEBUG=1\nDB_PASSWORD=hunter2\n"),
+        ("/app/.env.production", "export PGPASSWORD='an old cat' # ours"),
+        ("/app/prod.env", "SMTP_PASS=123456\r\n"),
+        ("/app/.envrc", f"export OPENAI_KEY={made_up(32)}"),
+        ("/app/.env.local", "DATABASE_URL=postgres://app:hunter2@db/app"),
+        ("/app/.env.example", f"HF_TOKEN={TOKEN}"),
+        (f"{SITE}/demo/.env", "DB_PASSWORD=correcthorse"),
+        ("/app/.pgpass", "# ours\ndb.corp:5432:*:app:hunter"),
+        ("/app/kaggle.json", '{"username":"me","key":"0a1b2c3d"}'),
+        ("/app/_netrc", "machine git.corp login me password hunter"),
+        ("/app/.pypirc", "[corp]\nusername: me\npassword: hunter"),
+        ("/app/.git-credentials", "https://me:hunter@git.corp"),
+        ("/app/.my.cnf", "[client]\npassword=hunter"),
+        ("/app/.streamlit/secrets.toml", 'db_password = "hunter"'),
+        ("/app/.kube/config", f"users:\n- user:\n    client-key-data: {made_up(200)}"),
+        ("/app/.vault-token", f"hvs.{made_up(24)}"),
+        ("/app/cosign.key", KEY.replace("RSA", "ENCRYPTED SIGSTORE")),
     ],
 )
 def test_a_secret_in_a_file_is_found(path, content):
@@ -63,10 +80,27 @@ def test_a_secret_in_a_file_is_found(path, content):
             "hf_token: ${HF_TOKEN}\nmax_token: 123456789012\ntokenizer: gpt2-medium-2",
         ),
         ("/etc/pip.conf", "# index-url = https://user:hunter22@host\nurl = https://u:${P}@host"),
+        ("/app/.env.example", "API_KEY=sk-1234abcd5678\nDB=postgres://user:secret@localhost/db"),
+        ("/app/sample.env", "DB_PASSWORD=hunter2"),
+        ("/app/.pgpass.template", "db:5432:*:app:hunter2"),
+        ("/app/.env", "A_PASSWORD=\nB_PASSWORD=changeme\nC_PASSWORD=${C}\nD_PASSWORD= # set it"),
+        ("/app/.env", "API_KEY=<key>\nA_SECRET=...\nB_API_KEY=put-key-here\nC_API_KEY=EMPTY"),
+        ("/app/.env", "MAX_TOKEN=4096\nAUTH=basic\nSORT_KEY=validation_loss_at_10\nPWD=/app"),
+        ("/app/.env", f"PAD_TOKEN=<|pad_0|>\nFIRST_PASS=true\nSTRIPE_PUBLIC_KEY={PASSWORD}"),
+        ("/app/.env", "DB_PASSWORD=op://vault/db/password\nDB_PASSWORD_FILE=secrets/db1"),
+        ("/app/.pgpass", "#host:port:database:user:word\ndb:5432:*:app:<password>"),
+        ("/app/kaggle.json", '{"username": "me", "key": "YOUR_KEY"}'),
+        ("/app/.pypirc", "[pypi]\nusername = __token__"),
+        (f"{SITE}/dotenv/tests/.env", "DB_PASSWORD=hunter2"),
     ],
 )
 def test_what_only_looks_like_one_is_not(path, content):
     assert not list(in_file(path, content.encode(), {}))
+
+
+def test_a_login_file_from_powershell_is_read():
+    content = "DB_PASSWORD=hunter2".encode("utf-16")
+    assert list(in_file("/app/.env", content, {})) == ["a secret in DB_PASSWORD"]
 
 
 def test_a_secret_that_the_build_was_given_is_found_in_any_file():

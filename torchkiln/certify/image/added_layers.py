@@ -1,12 +1,12 @@
 """Reads each layer that an image adds to its base, once, for all the checks that need to."""
 
 import tarfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from torchkiln import cache
-from torchkiln.certify.image import secret_rules
+from torchkiln import cache, login_files
+from torchkiln.certify.image import secret_files, secret_rules
 from torchkiln.engine import Engine
 from torchkiln.engine.layers import layers
 from torchkiln.errors import Failed
@@ -14,12 +14,13 @@ from torchkiln.formats.document import Record
 from torchkiln.formats.image import ImageConfig
 from torchkiln.hashing import hash_file
 
-_BLOCK, _OVERLAP = 1 << 23, 1 << 14
 _LAST_ROOTLESS_ID = 65535
 
 
 class Layer(Record):
     secrets: list[str]
+    unread: dict[str, str]
+    """The archives that were not searched to their end, each with the reason."""
     high_owners: dict[int, str]
     """For each UID or GID that a rootless engine cannot map, its first file."""
     devices: list[str]
@@ -43,10 +44,8 @@ class AddedLayers:
 
     def read(self, sought: Mapping[str, str]) -> dict[int, Layer]:
         """`sought` are secrets, by name. Editing a recipe costs the reading of that layer alone."""
-        rules = [
-            *(hash_file(Path(f)) for f in (__file__, secret_rules.__file__)),
-            sorted(sought.items()),
-        ]
+        code = (__file__, secret_files.__file__, secret_rules.__file__, login_files.__file__)
+        rules = [*(hash_file(Path(file)) for file in code), sorted(sought.items())]
         kept = {n: cache.entry(self.home, [layer, rules]) for n, layer in self.ids.items()}
         unread = {file: number for number, file in kept.items() if not cache.load(file)}
         values = {name: value.encode() for name, value in sought.items()}
@@ -64,6 +63,7 @@ class AddedLayers:
 def _read(archive: tarfile.TarFile, sought: Mapping[str, bytes]) -> Layer:
     devices, size, largest = [], 0, (0, "")
     secrets: set[str] = set()
+    unread: dict[str, str] = {}
     owners: dict[int, str] = {}
     for member in archive:
         path = "/" + member.name.removeprefix("./")
@@ -74,18 +74,16 @@ def _read(archive: tarfile.TarFile, sought: Mapping[str, bytes]) -> Layer:
         if (member.ischr() or member.isblk()) and (member.devmajor or member.devminor):
             devices.append(path)
         size, largest = size + member.size, max(largest, (member.size, path))
-        secrets.update(f"{path} holds {kind}" for kind in _secrets(archive, member, path, sought))
+        if member.isreg() and (file := archive.extractfile(member)):
+            search = secret_files.FileSearch(sought)
+            search.run(path, file)
+            secrets |= search.secrets
+            unread |= search.unread
     return Layer(
-        secrets=sorted(secrets), high_owners=owners, devices=devices, size=size, largest=largest
+        secrets=sorted(secrets),
+        unread=unread,
+        high_owners=owners,
+        devices=devices,
+        size=size,
+        largest=largest,
     )
-
-
-def _secrets(
-    archive: tarfile.TarFile, member: tarfile.TarInfo, path: str, sought: Mapping[str, bytes]
-) -> Iterator[str]:
-    file, end = archive.extractfile(member) if member.isreg() else None, b""
-    while file and (block := file.read(_BLOCK)):
-        yield from secret_rules.in_file(path, end + block, sought)
-        if b"\0" in block[:1024] and not sought:
-            break
-        end = block[-_OVERLAP:]

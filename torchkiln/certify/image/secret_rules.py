@@ -1,7 +1,13 @@
 """What a secret looks like. No finding repeats the secret, since findings are published."""
 
+import codecs
 import re
 from collections.abc import Iterator, Mapping
+
+from torchkiln.login_files import is_login_file, is_login_template
+
+INSIDE = "!/"
+"""Stands between an archive's path and that of a file in it."""
 
 # Each begins with fixed text, which is what makes searching gigabytes quick.
 _TOKENS = {
@@ -41,12 +47,37 @@ _SHORTEST = 8
 
 _VENDORS = re.compile(
     r".*-packages/|.*/node_modules/|/usr/(?:local/)?(?:lib|include)|/usr/share/|/var/lib/"
+    r"|.*\.(?:whl|egg|jar)!/"
 )
 _TEST_DATA = re.compile(r"(?i)[/_.-](?:test|example|sample|fixture|mock|demo|docs?/)")
+_TEST_FOLDER = re.compile(r"(?i)/(?:tests?|testing|test_?data|fixtures|examples?|docs?)/")
+# A wheel or a source package. The group is a file's path below its top folder.
+_IN_A_RELEASE = re.compile(r".*(?:\.whl|\.egg|\.jar|-v?\d+\.\d[^/]*)!/[^/]+(/.*)")
 _SETTINGS = re.compile(
     r"(?i)(?:/\.[^/]+|/(?:credentials|config|environment|stored_tokens|[\w.-]*rc)"
     r"|\.(?:env|conf|cfg|ini|toml|ya?ml|json|properties|list|sources|sh|txt))$"
 )
+
+# In a login file any value is taken for real, if it does not ask to be filled in.
+_LOGIN_SETTING = re.compile(
+    r"""(?<![\w.-])([\w.-]{1,80})["']?[ \t]*[=:][ \t]*(?:"([^"\n]*)|'([^'\n]*)|([^\s#]\S*))"""
+)
+_PASSWORD_NAME = re.compile(
+    r"(?i)(?:passw(?:or)?d|passphrase|(?:^|[_.-])(?:pass|pwd|pw|secret|secret_key_base)"
+    r"|(?:api|access|secret|private)[_-]?key)$"
+)
+_KEY_NAME = re.compile(r"(?i)(?<!public)(?<!pub)(?<!publishable)[_.-]key(?:-data)?$")
+_UNFILLED = re.compile(
+    r"(?i)^(?:true|false|yes|none|null|todo|tbd|unset|empty|not.?(?:set|needed)|(.)\1*)$"
+    r"|^[/~]|^\./|^\w+://|^(?:enc\[|encrypted:|vault:)|\.\.\.|[<>]|[_ -]here$"
+    r"|replace|insert|dummy|fill.?(?:me|in)|redacted|xxx"
+)
+_BY_POSITION = {
+    "netrc": _NETRC,
+    "pgpass": re.compile(r"(?m)^(?:(?:\\.|[^:\\\n])*:){4}(\S.*?)\r?$"),
+    "passwd-s3fs": re.compile(r"(?m):([^:\s]+)\r?$"),
+    "kaggle.json": re.compile(r'"key"\s*:\s*"([^"]+)'),
+}
 
 
 def is_specific(value: str) -> bool:
@@ -73,16 +104,56 @@ def in_instruction(text: str) -> Iterator[tuple[str, str]]:
 def in_file(path: str, content: bytes, known: Mapping[str, bytes]) -> Iterator[str]:
     """The kinds of secret. `known` has those whose values we know, by a name for each."""
     yield from (name for name, value in known.items() if value in content)
-    is_vendors = _VENDORS.match(path)
-    if b"\0" in content[:1024] or (is_vendors and _TEST_DATA.search(path)):
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # as PowerShell writes
+        content = content.decode("utf-16", "replace").encode()
+    if b"\0" in content[:1024]:
+        return
+    is_small = len(content) <= 1 << 18
+    if is_small and is_login_file(path) and not _TEST_FOLDER.search(path):
+        text = _uncommented(content.decode(errors="replace"))
+        if kinds := [*(kind for kind, _ in _tokens(content)), *_in_login_file(path, text)]:
+            yield from kinds
+            return
+    if _is_a_packages_test_data(path):
         return
     yield from (kind for kind, _ in _tokens(content))
-    if is_vendors or len(content) > 1 << 18:
-        return
-    text, file_name = content.decode(errors="replace"), path.rpartition("/")[2].removesuffix(".txt")
+    if is_small and not (_VENDORS.match(path) or is_login_template(path)):
+        yield from _in_text(path, content.decode(errors="replace"))
+
+
+def _is_a_packages_test_data(path: str) -> bool:
+    if member := _IN_A_RELEASE.match(path):
+        return bool(_TEST_DATA.search(member[1]) or _TEST_FOLDER.search(path.rpartition("!")[2]))
+    return bool(_VENDORS.match(path) and _TEST_DATA.search(path))
+
+
+def _in_login_file(path: str, text: str) -> Iterator[str]:
+    yield from (kind for kind, _ in _logins(text))
+    for name, pattern in _BY_POSITION.items():
+        if name in path.rpartition("/")[2] and any(map(_is_filled_in, pattern.findall(text))):
+            yield "a password"
+    for name, *spellings in _LOGIN_SETTING.findall(text):
+        value = "".join(spellings).rstrip(",")
+        # Under other names stand words too, as in AUTH=basic, or SORT_KEY=loss.
+        is_token = _SECRET_NAME.search(name) and is_specific(value) and not value.isdigit()
+        is_key = _KEY_NAME.search(name) and re.search(r"(?=[^\W_]*\d)[^\W_]{16}", value)
+        if (_PASSWORD_NAME.search(name) or is_token or is_key) and _is_filled_in(value):
+            yield f"a secret in {name}"
+
+
+def _is_filled_in(value: str) -> bool:
+    return len(value) >= 4 and not (_PLACEHOLDER.search(value) or _UNFILLED.search(value))
+
+
+def _uncommented(text: str) -> str:
+    return re.sub(r"(?m)^[ \t]*[#;].*", "", text)
+
+
+def _in_text(path: str, text: str) -> Iterator[str]:
+    file_name = path.rpartition("/")[2].removesuffix(".txt")
     pairs = [(file_name, text.strip())] if len(text.split()) == 1 else []
     if _SETTINGS.search(path):
-        text = re.sub(r"(?m)^[ \t]*[#;].*", "", text)
+        text = _uncommented(text)
         yield from (kind for kind, _ in _logins(text))
         pairs += _ASSIGNMENT.findall(text)
         pairs += [("password", each) for each in _NETRC.findall(text) if "netrc" in path]

@@ -21,6 +21,10 @@ _FIX = (
     "Anyone who pulls the image can read it, even if a later step deletes it. Revoke it, and hand "
     "it to a `run` step with `secrets`, which leaves no trace unless the step writes it down."
 )
+_UNREAD = (
+    "So not all of it was searched for secrets. Copy its files unpacked, or waive it if you know "
+    "what it holds."
+)
 
 
 @dataclass(frozen=True)
@@ -55,9 +59,14 @@ class SecretSearch:
     def _findings(self, layers: Mapping[int, Layer], waivers: Sequence[Waiver]) -> Check:
         found = [Fault(text, *_NAMED.findall(text)) for text in self._own]
         found += [
-            Fault(f"in layer {number + 1}, {each}", each.rpartition(" holds ")[0])
+            Fault(f"in layer {number + 1}, {each}", *_names(each.rpartition(" holds ")[0]))
             for number, layer in layers.items()
             for each in layer.secrets
+        ]
+        found += [
+            Fault(f"{file} {why}", *_names(file), fix=_UNREAD, is_warning=True)
+            for layer in layers.values()
+            for file, why in layer.unread.items()
         ]
         if found:
             return check_of("no-secrets", found, waivers, _FIX)
@@ -83,6 +92,11 @@ def needs_new_search(results: Results) -> bool:
     searches = (check for check in results.checks if check.name == "no-secrets")
     unset = (name for check in searches for name in str(check.figures.get("unset", "")).split())
     return any(map(is_set, unset))
+
+
+def _names(file: str) -> list[str]:
+    """What a waiver may call it: its own path, or that of the archive that it is in."""
+    return [file, file.partition(secret_rules.INSIDE)[0]]
 
 
 def _in_metadata(config: ImageConfig, steps: list[str], given: Mapping[str, str]) -> dict[str, str]:
