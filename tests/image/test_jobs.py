@@ -30,7 +30,11 @@ def test_caches_are_writable(against_base, image, plain_run):
     def unwritable_caches(examined):
         return refusals(caches_of(examined.config), examined.shell)
 
-    against_base(unwritable_caches, "Point it below /tmp, and let jobs mount a volume there.")
+    fix = (
+        "Point it below /tmp, and let jobs mount a volume there. To ship a model, leave it unset: "
+        "put the model in a folder of its own, and load it from that path (docs/models.md)."
+    )
+    against_base(unwritable_caches, fix)
     # Our launchers mount a /tmp of their own, which hides what root left in the image's.
     caches = caches_of(image.config) | {"~/.cache": f"{image.config.env.get('HOME')}/.cache"}
     below_tmp = {name: folder for name, folder in caches.items() if folder.startswith("/tmp/")}

@@ -45,6 +45,7 @@ OPTIONAL_IMAGE_CHECKS = (
     "environment-works-anywhere",
     "base-still-works",
     "files-are-usable",
+    "files-are-where-jobs-look",
     "layers-can-be-pulled",
     "fleet-driver-fits",
     "fleet-has-kernels",

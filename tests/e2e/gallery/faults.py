@@ -169,6 +169,12 @@ AT_REST = {
     "12-a-token-in-a-deleted-file": Fault(
         "no-secrets", "/opt/login holds a GitHub token", "rm /opt/login", inheritable=False
     ),
+    "12-or-a-password-in-an-archive": Fault(
+        "no-secrets",
+        "/opt/app.tgz!/.env holds a secret in DB_PASSWORD",
+        "printf 'DB_%s=hunter2' PASSWORD > .env; tar -czf /opt/app.tgz .env; rm .env",
+        inheritable=False,
+    ),
     "13-too-old-a-driver": Fault("fleet-driver-fits", "470.57", inheritable=False),
     "14-no-kernels-for-the-gpu": Fault("fleet-has-kernels", "B200", inheritable=False),
     "15-no-library-for-the-fabric": Fault(

@@ -68,6 +68,11 @@ HARMLESS = f"""
     # Code that is tuned for this CPU and runs on any, and a step that takes the flag out.
     library $SITE/jit/libtuned.so 'int tuned;' -g -mtune=native
     touch /src/Makefile; sed -i 's/-march=native//' /src/Makefile
+    # What healthy steps leave in root's home and in /tmp, and a template of a .env file.
+    put /root/.gitconfig; put /root/.cache/pypoetry/torch.whl 2M; put /root/.cargo/bin/cargo 2M
+    put /root/.local/bin/uv 2M; put /root/.cache/huggingface/hub/models--gpt2/refs/main
+    put /tmp/vad/setup.py; put /tmp/vad/vad.onnx 2M; put /tmp/build/ops.o 2M; put /tmp/smoke.pt
+    printf 'DB_%s=hunter2' PASSWORD > /opt/.env.example; tar -C /opt -czf /opt/a.tgz .env.example
     # An entrypoint without exec that passes the signal and the status on.
     script /opt/start bash '"$@" & trap "kill $!; wait $!; exit" TERM; wait $!'
 """

@@ -9,6 +9,7 @@ moved = partial(Fault, image="moved")
 released = partial(Fault, image="released")
 warned = partial(Fault, image="tasteful", status="warning")
 CLAIMS = "packages-provide-what-they-claim"
+STRANDED = "files-are-where-jobs-look"
 
 # What these images need besides the faults' own steps.
 SPECS = {
@@ -195,6 +196,43 @@ IN_USE = {
         "files-are-usable",
         "/usr/local/cuda/compat/.535.161.07.localhost.checked is left from an earlier start",
         "mkdir -p /usr/local/cuda/compat; touch /usr/local/cuda/compat/.535.161.07.localhost.checked",
+    ),
+    "a-model-is-in-roots-cache": used(
+        STRANDED,
+        "/root/.cache/huggingface/hub/models--gpt2 holds a download from Hugging Face",
+        "put /root/.cache/huggingface/hub/models--gpt2/snapshots/607a/config.json",
+    ),
+    "or-nltks-data-in-roots-home": used(
+        STRANDED, "to /usr/local/share/nltk_data", "put /root/nltk_data/corpora/words.zip"
+    ),
+    "or-torch-hubs": used(
+        STRANDED,
+        "/root/.cache/torch/hub holds a library's downloads, and jobs have another home",
+        "put /root/.cache/torch/hub/checkpoints/resnet18.pth",
+    ),
+    "or-packages-of-roots-own": used(
+        STRANDED,
+        "/root/.local/lib/python3.11/site-packages holds packages",
+        "put /root/.local/lib/python3.11/site-packages/mine.py",
+    ),
+    "or-weights-under-tmp": used(
+        STRANDED,
+        "/tmp/ours/last.ckpt holds weights, and launchers mount over /tmp",
+        "put /tmp/ours/last.ckpt 2M",
+    ),
+    "or-what-a-variable-names-there": used(
+        STRANDED,
+        "/tmp/words holds what a variable names",
+        "put /tmp/words/en.txt",
+        {"WORDS_DIR": "/tmp/words"},
+    ),
+    "an-unknown-library-has-filled-its-cache": warned(
+        STRANDED, "/root/.cache/voices holds a large cache", "put /root/.cache/voices/en 2M"
+    ),
+    "an-archive-cannot-be-searched": warned(
+        "no-secrets",
+        "/opt/cut.gz is damaged, encrypted or packed in an unusual way. So not all of it was searched",
+        "seq 9999 | gzip > /opt/cut.gz; truncate -s 99 /opt/cut.gz",
     ),
     "only-root-can-read-a-folder": warned(
         "files-are-usable",

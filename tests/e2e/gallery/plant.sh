@@ -48,6 +48,12 @@ script() {
     chmod 755 "$1"
 }
 
+# put PATH [SIZE]: a file of zeros, and the folders above it.
+put() {
+    mkdir -p "$(dirname "$1")"
+    truncate -s "${2:-1}" "$1"
+}
+
 # pointer PATH: what a clone has in place of a large file, until `git lfs pull`.
 pointer() {
     printf 'version https://git-lfs.github.com/spec/v1\noid sha256:%064d\nsize 548105171\n' 7 >"$1"
