@@ -69,6 +69,15 @@ def test_a_portable_build_on_a_cpu_base_raises_no_alarm_and_gets_no_gpu_variable
     assert run_in(build.image, "sh", "-c", "find /usr/bin -name '*.unwrapped'") == ""
 
 
+def test_a_builds_variables_are_expanded_or_kept_as_text(build, run_in):
+    env = {"ONE": {"expand": "$PREFIX/lib"}, "OTHER": {"text": "$ORIGIN"}}
+    before = [{"env": {"PREFIX": "/opt/mpi"}}]
+
+    build('echo "$ONE $OTHER" > out/variables', options={"env": env}, before=before)
+
+    assert run_in(build.image, "cat", f"{DATA}/variables") == "/opt/mpi/lib $ORIGIN\n"
+
+
 def test_a_failed_source_build_is_explained(build):
     error = build("echo '#include <libaio.h>' | gcc -xc -", status=1)
 

@@ -61,33 +61,39 @@ def test_users_text_stays_text(kiln, engine, run_in):
     assert files == f"{ODD}\n{ODD}{ODD}content"
 
 
-def test_variables_are_expanded_from_the_image_at_that_step(kiln, engine, run_in):
-    spec = """
+def test_variables_are_expanded_from_the_image_at_that_step(kiln, engine, server, run_in):
+    archive = write_tar(server.folder / "tool.tar.gz", {"bin/tool": "tool"})
+    kiln.write("images/expanding/note", "note")
+    spec = f"""
         base: cpu
-        args: {V: "1", PREFIX: {expand: /opt/v$V}}
+        args: {{V: "1", PREFIX: {{expand: /opt/v$V}}}}
         steps:
           - env:
-              APP: {expand: $PREFIX/app}
-              ODD: {expand: '${APP}x $$V "\\ `id`'}
-              PATH: {prepend: [{expand: $APP/bin}, /plain]}
-              V: {expand: $V.0}
-          - run: printf %s "$OWN" > /own
-            env: {OWN: {expand: '$ODD $$V `id`'}}
-          - env: {APP: /srv}
-        workdir: {expand: $APP$PREFIX}
-        labels: {prefix: {expand: $PREFIX}}
+              APP: {{expand: $PREFIX/app}}
+              ODD: {{expand: '${{APP}}x $$V "\\ `id`'}}
+              PATH: {{prepend: [{{expand: $APP/bin}}, /plain]}}
+              V: {{expand: $V.0}}
+          - copy: {{from: note, to: {{expand: $APP/}}}}
+          - download:
+              url: {server.url_of(archive)}
+              sha256: {sha256(archive)}
+              to: {{expand: $APP/$V}}
+              extract: true
+          - run: printf %s "$OWN" > "$APP/own"
+            env: {{OWN: {{expand: '$ODD $$V `id`'}}}}
+          - env: {{APP: /srv}}
+        workdir: {{expand: $APP$PREFIX}}
+        labels: {{prefix: {{expand: $PREFIX}}}}
     """
     kiln.spec(spec, "expanding")
-    kiln("build", "--build-arg", "V=2")
+    kiln("build", "test", "--only", "environment-is-as-declared", "--build-arg", "V=2")
     config = engine.config(image := "torchkiln/expanding:default")
     odd = '/opt/v2/appx $V "\\ `id`'
     assert [config.env[name] for name in ("APP", "ODD", "V")] == ["/srv", odd, "2.0"]
     assert config.env["PATH"].startswith("/opt/v2/app/bin:/plain:/usr/local/sbin:")
     assert (config.runtime["WorkingDir"], config.labels["prefix"]) == ("/srv/opt/v2", "/opt/v2")
-    assert run_in(image, "cat", "/own") == f"{odd} $V `id`"
-
-    kiln.spec(spec.partition("workdir:")[0], "expanding")
-    kiln("build", "test", "--only", "environment-is-as-declared", "--build-arg", "V=2")
+    files = [f"/opt/v2/app/{name}" for name in ("note", "2.0/bin/tool", "own")]
+    assert run_in(image, "cat", *files) == f"notetool{odd} $V `id`"
 
     kiln.spec("base: cpu\nsteps:\n  - env: {MPI_HOME: {expand: $OPAL_PREFIX}}", "expanding")
     assert "image.yaml:3: The image has no variable OPAL_PREFIX" in kiln("build", status=2).err

@@ -56,7 +56,7 @@ def plan_of(kiln, text):
         (STEP + "env: {X: {prepend: /$A}}", BOTH),
         (STEP + "env: {X: {append: [/a, /$A]}}", BOTH),
         (STEP + "{run: make, env: {X: /$A}}", BOTH),
-        (STEP + "{pip: six, build: {env: {X: /$A}}}", '{expand: "/$A"}'),
+        (STEP + "{pip: six, build: {env: {X: /$A}}}", BOTH),
         (STEP + "copy: {from: image.yaml, to: /$A}", BOTH),
         (DOWNLOAD + "/$A}", BOTH),
         ("args: {X: /$A}", BOTH),

@@ -13,6 +13,7 @@ from torchkiln.build.tools import KITS, tools_identity
 from torchkiln.formats.lock import LockedPackage, packages_after
 from torchkiln.hashing import hash_data, hash_file
 from torchkiln.lock.environment import name_of
+from torchkiln.parsing.variables import dump_expandable
 from torchkiln.spec.settings import Settings
 from torchkiln.spec.steps.pip import BuildOptions, PipStep
 from torchkiln.spec.steps.step import LockedStep
@@ -78,7 +79,11 @@ def wheel_key(plan: Plan, step: LockedStep, package: LockedPackage) -> str:
                 for each in others
             ],
             list(map(_files_identity, others)),
-            [stage.variant.args for stage in earlier.stages if stage.variant.args],
+            [
+                {name: dump_expandable(text) for name, text in stage.variant.args.items()}
+                for stage in earlier.stages
+                if stage.variant.args
+            ],
             *(pin.digest for pin in earlier.images.values() if pin),
         ]
     )

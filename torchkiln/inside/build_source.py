@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from string import Template
 
 from build_cuda import gpu_variables, use_nvcc_wheel  # type: ignore[import-not-found]
 from build_native import wrap_compilers  # type: ignore[import-not-found]
@@ -42,7 +43,9 @@ def main(folder: Path, output: Path) -> None:
         job["backend_path"],
         python_executable=python,
     )
-    os.environ.update(job["env"])
+    for name, text in job["env"].items():
+        is_text = isinstance(text, str)
+        os.environ[name] = text if is_text else Template(text["expand"]).substitute(os.environ)
     if job["cuda"]:
         use_nvcc_wheel(python)
         for name, value in gpu_variables(**job["cuda"]).items():

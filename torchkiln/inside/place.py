@@ -14,6 +14,7 @@ import stat
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from string import Template
 
 OTHER_IMAGE = Path("/dev/kiln-image")
 
@@ -85,6 +86,8 @@ def require_targets(links: list[str], top: Path) -> None:
 
 def main(folder: Path) -> None:
     plan = json.loads((folder / "plan.json").read_text())
+    if isinstance(plan["to"], dict):
+        plan["to"] = Template(plan["to"]["expand"]).substitute(os.environ)
     owner, in_image = plan.get("owner"), plan.get("in_image", False)
     placer, target = FilePlacer(plan["mode"], owner and ids_of(owner), in_image), Path(plan["to"])
     source = OTHER_IMAGE if in_image else folder / "files" / (plan["file"] or "")

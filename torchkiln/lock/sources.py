@@ -133,7 +133,7 @@ class SourceJob:
             "backend": system["build-backend"],
             "backend_path": system.get("backend-path"),
             "isolated": options.isolation,
-            "env": options.env,
+            "env": options.model_dump()["env"],
             "cuda": asdict(self.cuda) if self.cuda else None,
             "config_settings": settings or None,
             "tools": [tool.name for tool in self.tools],

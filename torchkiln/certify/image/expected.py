@@ -10,6 +10,7 @@ from torchkiln.formats.image import ImageConfig
 from torchkiln.formats.inventory import Inventory
 from torchkiln.formats.lock import Override, packages_after
 from torchkiln.formats.results import Packages, Waiver
+from torchkiln.parsing.variables import filled
 from torchkiln.spec.fleet import Pool
 from torchkiln.spec.settings import Settings
 from torchkiln.spec.variant import Variant
@@ -96,7 +97,8 @@ def with_spec(expected: Expected, plan: Plan, before_steps: ImageConfig | None) 
     base_env = before_steps.env if before_steps else {}
     added = [package for section in sections for package in section.added]
     locked = {package.name for package in added}.union(*(each.relies_on for each in sections))
-    declared = {key: variant.inherited(name) for name, key in _RUNTIME_KEYS.items()}
+    last = plan.last_variables(base_env)
+    declared = {key: filled(variant.inherited(name), last) for name, key in _RUNTIME_KEYS.items()}
     versions = packages_after(plan.base.packages, sections)
     spec = {
         "image": variant.image,
@@ -117,7 +119,7 @@ def with_spec(expected: Expected, plan: Plan, before_steps: ImageConfig | None) 
             if each.step.variables({})
         ],
         "runtime": {k: v for k, v in declared.items() if v is not None}
-        | {"Labels": variant.labels},
+        | {"Labels": {name: filled(text, last) for name, text in variant.labels.items()}},
     }
     return expected.model_copy(update=spec)
 

@@ -13,9 +13,9 @@ from torchkiln.parsing.validation import Strict
 from torchkiln.parsing.values import (
     SCALAR_OR_LIST,
     WORDS,
+    ExpandableVariables,
     Text,
     Texts,
-    Variables,
     Words,
 )
 from torchkiln.spec.project import Project, add_project
@@ -34,7 +34,7 @@ class BuildOptions(Strict):
     """Further packages that the build needs. They do not reach the image."""
     apt: Annotated[list[AptPackage], WORDS, SCALAR_OR_LIST] = []
     """Debian or Ubuntu packages that the build needs. They do not reach the image."""
-    env: Variables = {}
+    env: ExpandableVariables = {}
     """Variables for this build alone."""
     config_settings: dict[Text, Texts] = {}
     """Passed to the build backend, like pip's --config-settings."""
