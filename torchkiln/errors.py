@@ -68,7 +68,7 @@ class BadInput(KilnError):
     exit_status = 2
 
 
-class _Several(BadInput):
+class Several(BadInput):
     def __init__(self, errors: list[BadInput]):
         first, self.errors = errors[0], errors
         super().__init__(first.cause, first.fix, where=first.where, detail=first.detail)
@@ -86,7 +86,7 @@ class Problems:
         self.found: dict[str, BadInput] = {}
 
     def add(self, error: BadInput) -> None:
-        for each in error.errors if isinstance(error, _Several) else [error]:
+        for each in error.errors if isinstance(error, Several) else [error]:
             self.found.setdefault(str(each), each)
 
     @contextmanager
@@ -105,7 +105,7 @@ class Problems:
         elif error:
             return
         if errors := sorted(self.found.values(), key=_place):
-            raise (_Several(errors) if errors[1:] else errors[0]) from None
+            raise (Several(errors) if errors[1:] else errors[0]) from None
 
 
 def _place(error: BadInput) -> tuple[str, int]:

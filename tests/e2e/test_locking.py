@@ -61,7 +61,8 @@ def test_a_stale_lock_is_renewed_keeping_its_pins_or_refused_under_locked(app, s
     assert app.added() == {"one": "1.0", "two": "1.0", "three": "2.0"}
     app("lock", "--upgrade-package", "One")
     assert app.added() == {"one": "2.0", "two": "1.0", "three": "2.0"}
-    app("lock", "--upgrade")
+    assert re.search(r"two +2.0 +1.0", app("lock", "--upgrade").out)
+    assert "takes a package's name" in app("lock", "--upgrade-package", "one==1.0", status=2).err
     assert set(app.added().values()) == {"2.0"}
     assert "brings in four" in app("lock", "--upgrade-package", "four", status=2).err
 

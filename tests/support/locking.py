@@ -47,32 +47,59 @@ def index(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def other(tmp_path):
+    with serve_index(tmp_path / "other") as other:
+        yield other
+
+
+def read_metadata(sections, job, output):
+    """Stands in for the image, for sources that have their METADATA in a file."""
+    job.source.unpack(output)
+    (output / "answer.json").write_text('{"further_tools": []}')
+
+
+@pytest.fixture
 def lock(kiln, index, tmp_path):
     def lock(
-        steps, *, top="", parent="", pins=(), upgrades=(), platform="linux/amd64", installed=BASE
+        steps,
+        *,
+        top="",
+        parent="",
+        parent_steps=(),
+        pins=(),
+        upgrades=(),
+        platform="linux/amd64",
+        installed=BASE,
     ):
-        """`top` is a line of the spec, and `parent` one of a parent that has no steps."""
-        if parent:
-            kiln.spec(f"base: cpu\n{parent}", "top")
-        start = "parent: top" if parent else "base: cpu"
-        kiln.spec(f"{start}\n{top}\nsteps:\n" + "".join(f"  - {step}\n" for step in steps))
-        [variant] = Workspace(kiln.root).select("app")
+        """The sections of the parent and the image. `top` and `parent` are lines of their specs."""
+        has_parent = parent or parent_steps
+        if has_parent:
+            kiln.spec(f"base: cpu\n{parent}\n{as_steps(parent_steps)}", "top")
+        kiln.spec(f"{'parent: top' if has_parent else 'base: cpu'}\n{top}\n{as_steps(steps)}")
+        [lock.variant] = Workspace(kiln.root).select("app")
         inventory = Inventory(
             python="3.10.12", glibc="2.35", search_path=[], install_folder="", apt={},
             distributions=installed, fingerprints={},
         )  # fmt: skip
-        base = LockedBase(
+        lock.base = base = LockedBase(
             kind="cpu", reference="cpu", digest="sha256:" + "0" * 64, platform=platform, user="",
             python="3.10.12", gpu_stack={}, protected=protected_packages(installed),
             packages=inventory.versions,
         )  # fmt: skip
         kept = {p.name: p for section in pins for p in section.added if p.name not in upgrades}
-        renewal, settings = Renewal(kept, frozenset(upgrades)), Settings(home=tmp_path / "home")
-        return lock_sections(
-            variant, base, inventory, [], renewal, settings, pytest.fail, print, 60
-        )
+        renewal, sections = Renewal(kept, frozenset(upgrades)), []
+        settings = Settings(home=tmp_path / "home")
+        for variant in lock.variant.lineage:
+            sections += lock_sections(
+                variant, base, inventory, sections, renewal, settings, read_metadata, print, 60
+            )
+        return sections
 
     return lock
+
+
+def as_steps(steps):
+    return "steps:\n" + "".join(f"  - {step}\n" for step in steps)
 
 
 def added(sections):

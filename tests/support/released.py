@@ -12,6 +12,7 @@ import pytest
 from tests.support.workspace import REPOSITORY
 
 RELEASE = "c960c9ca57217da38f8bcf22cd8deba6b28a14e9"
+LAST_RELEASE = "e9c691a105c7ff4405c707abbfce5c3dc50c31de"
 _SCRIPT = "#!{}\nfrom torchkiln.tasks.program import main\nmain()\n"
 
 
@@ -62,13 +63,21 @@ CHECKOUT = Source(REPOSITORY)
 
 @pytest.fixture(scope="session")
 def release(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("release")
+    return _check_out(RELEASE, tmp_path_factory.mktemp("release"))
+
+
+@pytest.fixture(scope="session")
+def last_release(tmp_path_factory):
+    return _check_out(LAST_RELEASE, tmp_path_factory.mktemp("release"))
+
+
+def _check_out(commit, folder):
     # In a container, the checkout may belong to another user.
-    git = ["git", "-c", f"safe.directory={REPOSITORY}", "archive", RELEASE]
+    git = ["git", "-c", f"safe.directory={REPOSITORY}", "archive", commit]
     archive = subprocess.run(git, cwd=REPOSITORY, capture_output=True, timeout=120)
     if archive.returncode:
         pytest.fail(
-            f"The release, commit {RELEASE[:7]}, cannot be read from this clone's history: "
+            f"The release, commit {commit[:7]}, cannot be read from this clone's history: "
             f"{archive.stderr.decode().strip()}\nIf the clone is shallow, run "
             "`git fetch --unshallow`, or give actions/checkout `fetch-depth: 0`.",
             pytrace=False,

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from tests.support.locking import index, lock  # noqa: F401
+from tests.support.locking import index, lock, other  # noqa: F401
 from tests.support.released import release  # noqa: F401
 from tests.support.scanning import site  # noqa: F401
 from tests.support.workspace import Kiln

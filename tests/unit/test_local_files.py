@@ -7,8 +7,7 @@ import pytest
 from tests.support.packages import commit, source_files, write_files
 from torchkiln.build.base_pins import defined_pin
 from torchkiln.errors import BadInput
-from torchkiln.formats.lock import Lock
-from torchkiln.lock.lockfile import checksum, has_checksum
+from torchkiln.lock.lockfile import checksum
 from torchkiln.spec.trees import Tree, project_tree
 from torchkiln.spec.workspace import Workspace
 
@@ -77,16 +76,12 @@ def test_a_local_projects_lock_holds_in_a_clean_clone(kiln, tmp_path):
     leftovers = ["src/ours.egg-info/PKG-INFO", "build/lib/ours.py", ".mypy_cache/x"]
     write_files(project, dict.fromkeys(leftovers, "left"))
 
-    def of(root, **options):
-        return checksum(variant_of(root), "linux/amd64", None, **options)
+    def of(root):
+        return checksum(variant_of(root), "linux/amd64", None, [])
 
-    early = of(kiln.root, with_leftovers=True)
-    assert of(kiln.root) == of(clone) != early
-    early_lock = Lock.model_construct(checksum=early)
-    assert has_checksum(early_lock, variant_of(kiln.root), "linux/amd64", None)
+    assert of(kiln.root) == of(clone)
     write_files(project, {"_version.py": "VERSION = 2"})
     assert of(kiln.root) != of(clone)
-    assert not has_checksum(early_lock, variant_of(kiln.root), "linux/amd64", None)
 
 
 def test_a_projects_backend_is_not_given_an_ignored_login_file(kiln, tmp_path):

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.locking import BASE, TORCH, added, refusal
-from tests.support.packages import serve_index, sha256
+from tests.support.packages import sha256
 from torchkiln.errors import Unavailable
 from torchkiln.formats.inventory import Distribution
 from torchkiln.lock.index_client import IndexClient
@@ -18,12 +18,6 @@ NGC = {
     "torch": Distribution(version=TORCH, requires=["pytorch-triton"]),
     "pytorch-triton": Distribution(version="3.3.0+git96316ce5.nvinternal"),
 }
-
-
-@pytest.fixture
-def other(tmp_path):
-    with serve_index(tmp_path / "other") as other:
-        yield other
 
 
 def held(sections):
@@ -70,15 +64,45 @@ def test_a_conflict_within_the_step_names_the_other_package(lock, index, marker)
         index.wheel("sdk", version, [f"core=={version}"])
     index.wheel("store", "1.0", [f"core<2{marker}"], extras=["all"])
     [conflict] = lock(["pip: [sdk, 'store[all]']"])[0].conflicts
-    assert conflict.reason == "store 1.0 needs core<2, and sdk 2.0 takes core 2.0."
+    assert conflict.reason == "sdk==2.0 needs core==2.0, but store 1.0 needs core<2."
+    assert "`sdk>=2.0`" not in conflict.fix
+
+    index.wheel("store", "0.9", extras=["all"])
+    [conflict] = lock(["pip: ['store[all]', sdk]"])[0].conflicts
+    assert conflict.reason.startswith("store 1.0 needs core<2, and sdk 2.0 takes core 2.0")
     assert "`sdk>=2.0`" in conflict.fix
+    assert added(lock(["pip: ['store[all]', sdk>=2.0]"]))["sdk"] == "2.0"
 
 
-def test_a_conflict_that_only_uv_can_word_leaves_no_address_in_the_lock(lock, index):
+def test_advice_names_the_pin_that_holds_a_package_back(lock, index):
+    for version in ("1.0", "2.0"):
+        index.wheel("core", version)
+        index.wheel("vision", version, [f"core=={version}"])
+    [conflict] = lock(["pip: core==1.0", "pip: vision"])[1].conflicts
+    assert conflict.reason == (
+        "vision==2.0 needs core==2.0, but images/app/image.yaml:4 asks for core==1.0."
+    )
+    assert "Ask for `vision>=" not in conflict.fix
+
+
+def test_an_installed_package_is_not_taken_down_for_the_newest_of_another(lock, index):
+    index.wheel("hub", "2.0")
+    index.wheel("data", "4.1", ["hub"])
+    index.wheel("models", "5.0", ["hub"]), index.wheel("models", "6.0", ["hub>=2"])
+    installed = {
+        "hub": Distribution(version="1.0"),
+        "data": Distribution(version="4.7", requires=["hub<2"]),
+    }
+    assert added(lock(["pip: [models, data]"], installed=installed)) == {"models": "5.0"}
+    assert added(lock(["pip: [models>=6, data]"], installed=installed))["data"] == "4.1"
+
+
+def test_a_conflict_leaves_no_address_in_the_lock(lock, index, other):
     index.wheel("trainer", "1.0")
-    index.wheel("trainer", "2.0", ["nowhere"])
-    [section] = lock(["pip: trainer"])
-    assert "depends on nowhere" in section.conflicts[0].reason
+    index.wheel("trainer", "2.0", ["inner>1"])
+    index.wheel("inner", "2.0"), other.wheel("inner", "1.0")
+    [section] = lock([f"{{pip: trainer, indexes: '{other.url}'}}"])
+    assert "inner may come only from its own index" in section.conflicts[0].reason
     assert "://" not in section.model_dump_json()
 
 
@@ -140,6 +164,7 @@ def test_the_best_wheel_of_all_indexes_is_taken(lock, index, other, native_is_fi
     native, pure = (index, other) if native_is_first else (other, index)
     wheel = native.wheel("sound", "1.0", tag=NATIVE)
     pure.wheel("sound", "1.0")
+    native.wheel("sound", "0.1"), pure.wheel("sound", "0.1")  # one mirrors the other
     pure.wheel("player", "1.0", ["sound"])
     [section] = lock([f"{{pip: player, indexes: '{other.url}'}}"])
     assert section.added[1].origin.sha256 == sha256(wheel)
@@ -151,7 +176,7 @@ def test_a_wheel_on_one_index_beats_what_does_not_run_on_another(
 ):
     one, two = (index, other) if wheel_is_first else (other, index)
     wheel = one.wheel("sound", "2.0", tag=NATIVE)
-    two.wheel("sound", "1.0")
+    one.wheel("sound", "1.0"), two.wheel("sound", "1.0")  # one mirrors the other
     two.wheel("sound", "2.0", tag="py3-none-win_amd64")
     two.sdist("sound", "2.0")
     [section] = lock([f"{{pip: sound, indexes: '{other.url}'}}"])

@@ -7,7 +7,7 @@ import pytest
 from uv import find_uv_bin
 
 from tests.support.locking import TORCH, added, refusal
-from tests.support.packages import sha256
+from tests.support.packages import metadata, sha256, source_files, write_files
 from torchkiln.errors import Failed
 
 PYPROJECT = """
@@ -118,7 +118,8 @@ def test_a_source_that_uv_is_told_of_is_not_taken_from_the_index(lock, project, 
         (STEP, ('"helper"', '"helper", "new"'), "uv.lock has no new, which the project needs"),
         (STEP, ("[project]", "[project"), "This is not TOML"),
         (STEP, ('lint = ["linter"]', "lint = [1]"), "not laid out as the standards say"),
-        (STEP, ('version = "1"', 'dynamic = ["dependencies"]'), "dependencies are `dynamic`"),
+        (STEP, ('lint = ["linter"]', 'lint = "linter"'), "must be a list, as in ['linter']"),
+        (STEP, ('">=3.10"', '">=3.10.13"'), "is for Python >=3.10.13, and the base has 3.10.12"),
     ],
 )
 def test_what_is_wrong_with_a_project_is_named(lock, project, step, edit, message):
@@ -145,12 +146,12 @@ def test_an_override_beats_a_dependencys_bound_and_is_recorded(lock, held):
 
 
 def test_an_override_beats_an_installed_packages_bound_and_holds_in_later_steps(lock, held, index):
-    assert "insist with `overrides`" in refusal(lock, ["pip: arrow>=20"])
+    assert "insist with `overrides" in refusal(lock, ["pip: arrow>=20"])
     [section] = lock(["{pip: arrow, overrides: arrow>=20}"])
     assert [(o.package, o.has) for o in section.overridden] == [("frames", "20.0")]
 
     index.wheel("late", "1.0", ["urls<2"])
-    assert "cannot be resolved" in refusal(
+    assert "late needs urls<2, but images/app/image.yaml:4 asks for urls>=2.6" in refusal(
         lock, ["{pip: launcher, overrides: urls>=2.6}", "pip: late"]
     )
 
@@ -171,3 +172,36 @@ def test_only_binary_takes_the_newest_that_has_a_wheel(lock, index, option):
     index.wheel("lib", "1.0"), index.sdist("lib", "2.0")
 
     assert added(lock([f'pip: [lib, "{option}"]'])) == {"lib": "1.0"}
+
+
+@pytest.mark.parametrize(
+    ("name", "command"), [("poetry.lock", "poetry export"), ("pdm.lock", "pdm export")]
+)
+def test_a_lock_that_is_not_read_is_refused_with_its_export(lock, project, name, command):
+    (project.folder / name).write_text("")
+
+    assert f"Run `{command}" in refusal(lock, [STEP])
+
+
+def test_a_project_that_would_install_nothing_is_refused(lock, kiln):
+    kiln.write("images/app/ours/pyproject.toml", "[tool.ruff]\nline-length = 100")
+
+    assert "declares no dependencies" in refusal(lock, ["pip: {project: ours}"])
+
+
+def test_the_backends_requirements_are_those_of_the_named_extras(lock, kiln, project):
+    needs = [
+        "torch>=9",
+        "linter",
+        'ours[fast]; extra == "all"',
+        'kernel-lib; os_name == "posix" and extra == "fast"',
+        'only-on-mac; sys_platform == "darwin" and extra == "fast"',
+        'helper; extra == "other"',
+    ]
+    write_files(project.folder, source_files("ours", "1.0"))
+    (project.folder / "METADATA").write_text(metadata("ours", "1.0", needs, ["all", "fast"]))
+
+    sections = lock(["pip: {project: ours, extras: all}"])
+
+    assert added(sections) == {"linter": "1.0", "kernel-lib": "1.0"}
+    assert "Did you mean `fast`?" in refusal(lock, ["pip: {project: ours, extras: fats}"])

@@ -115,7 +115,7 @@ MISTAKES = [
     (STEPS + "pip: http://[::1/x.whl", 3, "is not an address"),
     (STEPS + "pip: x\n    indexes: http://[x", 4, "Check its host name"),
     ("dockerfile: .", 1, "is not a file"),
-    (STEPS + "pip: -e .", 3, "without -e"),
+    (STEPS + "pip: six --no-deps", 3, "`dependencies: false`"),
     (STEPS + "pip: -r absent.txt", 3, "does not exist"),
     (STEPS + "pip: [a, b]\n    build: {patches: image.yaml}", 3, "Patches apply to one package"),
     (STEPS + "apt: ['git; rm -rf /']", 3, "is not an apt package"),

@@ -1,6 +1,5 @@
 """Builds an image from its plan, and the wheels of its source packages on the way."""
 
-import zipfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -13,11 +12,12 @@ from torchkiln.build.built_wheel import check_wheel
 from torchkiln.build.context import write_context
 from torchkiln.build.cuda_target import cuda_target
 from torchkiln.build.dockerfile import render
-from torchkiln.build.inputs import recipe_files, wheel_key
+from torchkiln.build.inputs import recipe_files
 from torchkiln.build.labels import provenance_labels
 from torchkiln.build.ledger import Ledger
 from torchkiln.build.plan import Plan
 from torchkiln.build.site import Site, StepLabel, read_secrets
+from torchkiln.build.stored_wheels import StoredWheel
 from torchkiln.build.tools import copy_files
 from torchkiln.engine.build_request import Instruction
 from torchkiln.errors import Failed
@@ -66,7 +66,7 @@ class Builder:
         def add_job(context: Path) -> None:
             job.write(context / "job")
 
-        self._build(plan.before(source.step), folder, job, add_job, {"export_to": output})
+        self._build(plan, folder, job, add_job, {"export_to": output})
 
     def _build(
         self,
@@ -77,6 +77,9 @@ class Builder:
         options: dict[str, Any],
         **arguments: str,
     ) -> None:
+        # Which wheel a step gets may depend on the steps after it.
+        wheel_of = partial(self._wheel, plan, job is None)
+        plan = plan.before(job.source.step) if job else plan
         assert plan.base, "only a locked plan is built"
         settings, context = self.site.settings, folder / "context"
         secrets = read_secrets({name: step.where for name, step in plan.secrets.items()})
@@ -85,7 +88,7 @@ class Builder:
         dockerfile = render(plan, settings, job)
         write_atomically(folder / "Dockerfile", dockerfile.text)
         kit = "source" if job else "recipes"
-        write_context(plan, context, [kit], settings, partial(self._wheel, plan))
+        write_context(plan, context, [kit], settings, wheel_of)
         add_files(context)
         self.require_unchanged()
         self.site.build(
@@ -100,14 +103,21 @@ class Builder:
         )
         remove(context)  # after a failure it is kept for debugging
 
-    def _wheel(self, plan: Plan, step: PipStep, package: LockedPackage) -> Path:
+    def _wheel(self, plan: Plan, is_for_image: bool, step: PipStep, package: LockedPackage) -> Path:
         assert package.build, "only a source package is built"
-        fetcher = Fetcher(self.site.settings, step.request)
+        settings = self.site.settings
+        fetcher = Fetcher.of(settings, plan.variant, step)
         source = Source(fetcher, step, package.name, package.origin, bool(package.build.options))
+        stored = StoredWheel(fetcher.store, plan, step, package, source.options.isolation)
+        # The build's own tools come last, and so win.
+        tools = {each.name: each for _, each in stored.later_wheels}
+        tools |= {each.name: each for each in package.build.tools}
         cuda = cuda_target(plan, step, source.options)
-        job = SourceJob(source, "wheel", package.build.tools, cuda=cuda)
+        job = SourceJob(source, "wheel", list(tools.values()), cuda=cuda)
 
-        def make(folder: Path) -> None:
+        def build(folder: Path) -> None:
+            for later_step, each in stored.later_wheels:
+                Fetcher.of(settings, plan.variant, later_step).fetch(each.name, each.origin)
             self.run_source_job(plan, job, folder)
             wheel = next(folder.glob("*.whl"))
             check_wheel(job, wheel)
@@ -115,13 +125,10 @@ class Builder:
             # size and time for the one that it was sent before.
             wheel.touch()
 
-        folder = fetcher.store.folder("built", wheel_key(plan, step, package), make, _has_wheel)
-        return next(folder.glob("*.whl"))
-
-
-def _has_wheel(folder: Path) -> bool:
-    """A zip file's directory is at its end, so one that was cut short has none."""
-    return any(map(zipfile.is_zipfile, folder.glob("*.whl")))
+        wheel = stored.find_or_build(build)
+        if is_for_image:
+            stored.require_same_libraries(wheel)
+        return wheel
 
 
 def _label(plan: Plan, job: SourceJob | None, instruction: Instruction) -> StepLabel | None:

@@ -14,6 +14,7 @@ from torchkiln.build.tools import write_install_plan, write_tools
 from torchkiln.errors import BadInput, Unavailable, tail
 from torchkiln.files import exclusive, link_or_copy, remove, write_atomically
 from torchkiln.formats.lock import LockedPackage
+from torchkiln.lock.conflicts import resolve
 from torchkiln.lock.environment import Environment
 from torchkiln.lock.fetcher import Fetcher
 from torchkiln.lock.resolver import Resolver
@@ -23,7 +24,8 @@ from torchkiln.parsing.location import Location
 from torchkiln.paths import Home
 from torchkiln.reference import Reference
 from torchkiln.spec.builtin_bases import DEBIAN, GLIBC, PYTHON, BuiltinBase
-from torchkiln.spec.requirements import PipRequest
+from torchkiln.spec.requirements import ALL, PipRequest
+from torchkiln.spec.wanted import parse_wanted
 
 _ENV = {
     "LANG": "C.UTF-8",
@@ -77,9 +79,10 @@ def build_builtin_base(
 def _wheels(base: BuiltinBase, fetcher: Fetcher, target: Target) -> list[LockedPackage]:
     def find(fetcher: Fetcher, names: Iterable[str]) -> list[LockedPackage]:
         # With ==, an index's 2.14.1+cpu would win over PyPI's 2.14.1.
-        pins = [f"{name}==={base.pins[name]}" for name in names]
-        problem = Problem(Environment(target), pins, options=["--no-deps", "--only-binary=:all:"])
-        return Resolver(fetcher, {}).resolve(problem)
+        where = fetcher.pip_request.where
+        pins = [parse_wanted(f"{name}==={base.pins[name]}", where) for name in names]
+        problem = Problem(Environment(target), pins, dependencies=False, only_binary=[ALL])
+        return resolve(Resolver(fetcher, {}), problem)
 
     try:
         return find(fetcher, base.pins)

@@ -34,7 +34,7 @@ def write_context(
             removed = {*step.removals(), *section.removed}
             replaced = [package.name for package in section.added if package.replaces]
             for name, packages in planned.groups.items():
-                for wheel in _wheels(step, packages, settings, built_wheel):
+                for wheel in _wheels(plan, step, packages, settings, built_wheel):
                     if wheel.is_relative_to(plain.store.root):
                         link_or_copy(wheel, context / name / wheel.name)
                     else:  # a link would follow later edits of the user's own file
@@ -47,11 +47,17 @@ def write_context(
 
 
 def _wheels(
-    step: LockedStep, packages: list[LockedPackage], settings: Settings, built_wheel: BuiltWheel
+    plan: Plan,
+    step: LockedStep,
+    packages: list[LockedPackage],
+    settings: Settings,
+    built_wheel: BuiltWheel,
 ) -> list[Path]:
     if not isinstance(step, PipStep):  # only it has indexes to fetch from
         return []
-    wheels = Fetcher(settings, step.request).fetch_all([p for p in packages if not p.build])
+    wheels = Fetcher.of(settings, plan.variant, step).fetch_all(
+        [p for p in packages if not p.build]
+    )
     return wheels + [built_wheel(step, package) for package in packages if package.build]
 
 

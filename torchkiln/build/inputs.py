@@ -61,7 +61,7 @@ def image_tag(variant: Variant, inputs: str) -> str:
 
 
 def wheel_key(plan: Plan, step: LockedStep, package: LockedPackage) -> str:
-    """A hash of what a compiled wheel depends on. Other Python packages are ignored on purpose."""
+    """A hash of what a compiled wheel depends on, apart from the packages that its build opens."""
     earlier = plan.before(step)
     assert earlier.base, "only a locked plan is built"
     installed = packages_after(earlier.base.packages, earlier.sections)

@@ -32,7 +32,7 @@ _SCRIPTS = {
     "pip": ["layer.py", "install.py", "install_bytecode.py"],
     "source": [
         *("layer.py", "install.py", "install_bytecode.py"),
-        *("build_source.py", "build_cuda.py", "build_native.py"),
+        *("build_source.py", "build_cuda.py", "build_native.py", "build_usage.py"),
     ],
     "recipes": ["layer.py", "install_recipes.py", "install_bytecode.py"],
 }

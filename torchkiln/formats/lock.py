@@ -59,6 +59,8 @@ class SourceBuild(Record):
     """What the build backend needs. These never reach the image."""
     requires: list[str]
     extras: list[str]
+    declared: Sha256 | None = None
+    """For a local project, a checksum of the requirements that its pyproject.toml states."""
 
 
 class LockedPackage(Record):
@@ -103,6 +105,8 @@ class Section(Record):
     """The names of `added`, by the layer that installs them. None is one layer for all."""
     overrides: list[str] | None = None
     overridden: list[Override] | None = None
+    project: LockedPackage | None = None
+    """The project whose backend gave the step's requirements. It is not installed."""
 
     @property
     def groups(self) -> list[list[LockedPackage]]:
@@ -133,7 +137,7 @@ class Section(Record):
     @property
     def identity(self) -> str:
         # Without defaults, a field that a later release adds leaves stored locks current.
-        notes = {"asked", "held_back", "layers"}
+        notes = {"asked", "held_back", "layers", "project"}
         return hash_data(self.model_dump(exclude_defaults=True, exclude=notes))
 
 
@@ -154,6 +158,8 @@ class Lock(Document):
     """Those that the variant's own steps copy from, by the name that the spec gives."""
     entries: Sha256 | None = None
     """What `hash_entries` gave when the lock was written. A merge may have lost one since."""
+    indexes: Sha256 | None = None
+    """A checksum of the named indexes that the origin of each file was checked against."""
 
     def hash_entries(self) -> str:
         sections = [
@@ -166,8 +172,11 @@ class Lock(Document):
     @property
     def packages(self) -> dict[str, str]:
         """All that the image will have, as far as locks can tell."""
+        return self.packages_before(len(self.sections))
+
+    def packages_before(self, section: int) -> dict[str, str]:
         start = {n: v for n, v in (self.base.packages | self.inherited).items() if v}
-        return packages_after(start, self.sections)
+        return packages_after(start, self.sections[:section])
 
     @property
     def fingerprint(self) -> str:

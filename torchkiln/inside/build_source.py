@@ -12,6 +12,7 @@ from string import Template
 
 from build_cuda import gpu_variables, use_nvcc_wheel  # type: ignore[import-not-found]
 from build_native import wrap_compilers  # type: ignore[import-not-found]
+from build_usage import recording_usage  # type: ignore[import-not-found]
 from install import install, remove_unrecorded_copy, uv  # type: ignore[import-not-found]
 from pyproject_hooks import BackendUnavailable, BuildBackendHookCaller
 
@@ -54,9 +55,13 @@ def main(folder: Path, output: Path) -> None:
     settings = job["config_settings"]
     if job["action"] == "wheel":
         wrap_compilers()
-        backend.build_wheel(str(output), settings)
+        usage: dict[str, list[str] | None] = {}
+        with recording_usage(usage):
+            backend.build_wheel(str(output), settings)
+        (output / "usage.json").write_text(json.dumps(usage))
         return
-    asked = backend.get_requires_for_build_wheel(settings) if job["isolated"] else []
+    may_ask = job["isolated"] and job["provided"] is not None
+    asked = backend.get_requires_for_build_wheel(settings) if may_ask else []
     answer = {"further_tools": [tool for tool in asked if tool not in job["provided"]]}
     if not answer["further_tools"]:
         name = backend.prepare_metadata_for_build_wheel(str(SCRATCH), settings)

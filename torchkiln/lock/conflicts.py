@@ -1,100 +1,196 @@
-"""Turns uv's explanation into the line of the spec that is at fault, the cause and the fix."""
+"""Finds all the conflicts of a step that cannot be resolved.
+
+uv explains one conflict at a time, in prose. So rules are lifted until it finds a solution, and
+then put back one by one. Each that cannot be put back is a conflict, and lifting it is the cure.
+"""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
 
-from packaging.requirements import InvalidRequirement, Requirement
+from packaging.markers import Marker
 
-from torchkiln.errors import BadInput, tail
+from torchkiln.errors import BadInput, Several, tail
+from torchkiln.formats.inventory import Distribution
+from torchkiln.formats.lock import LockedPackage
+from torchkiln.jobs import map_in_parallel
 from torchkiln.lock.environment import Environment
-from torchkiln.parsing.location import Location
+from torchkiln.lock.fetcher import PARALLEL_DOWNLOADS
+from torchkiln.lock.refusals import Wording, impossible
+from torchkiln.lock.resolver import Resolver, Solution, Unsolvable
+from torchkiln.lock.uv import Problem, packages_in
+from torchkiln.lock.wheels import requires_python
+from torchkiln.spec.project import NOWHERE
 from torchkiln.spec.wanted import Wanted
 
-NO_ISOLATION = (
-    "Give the step `build: {isolation: false}`, with `packages: [NAME]` if it has others."
-)
-_NEED = (
-    r"(?:(?<=depends on )|(?<=depend on )|(?<= and ))([\w.-]+)(?:\{.*?\})?([<>=!~]\S+)(?! depend)\s"
-)
+
+class Conflicts(Several):
+    def __init__(self, errors: list[BadInput], nearest: tuple[Problem, Solution] | None):
+        super().__init__(errors)
+        self.nearest = nearest
+        """What the step would be if the advice were followed."""
 
 
-@dataclass(frozen=True)
-class Guard:
-    """Why a resolution was narrowed, worded to follow "<requirement> ..."."""
-
-    cause: str
-    fix: str
-    package: str | None = None
-    """Set if uv rewrites the restriction, so that only this name shows in its explanation."""
+class _Rule(NamedTuple):
+    kind: Literal["versions", "guard", "protection"]
+    """What packages ask of one package; a guard on it; or the protection of the base."""
+    name: str = ""
 
 
-class Unresolvable(BadInput):
-    """A conflict that only uv can explain. Its output is in `detail`."""
+_KINDS = ("versions", "guard", "protection")
 
 
-def would_replace(
-    asker: str, name: str, environment: Environment, where: Location, detail: str = ""
-) -> BadInput:
-    name = environment.provider(name)
-    return BadInput(
-        f"{asker}, but the base ships {name} {environment.installed[name].version}.",
-        "Installing it would replace the base's own build. Choose a version that fits, build "
-        f"from source with `build: {{isolation: false}}`, or allow it with `replace: [{name}]`.",
-        where=where,
-        detail=detail,
-    )
+def solve_or_refuse(resolver: Resolver, problem: Problem) -> Solution:
+    try:
+        return resolver.solve(problem)
+    except Unsolvable as failure:
+        raise _Search(resolver, problem).conflicts(failure) from None
 
 
-def explain(
-    output: str,
-    wanted: Sequence[Wanted],
-    environment: Environment,
-    guards: Mapping[str, Guard],
-    step: Location,
-) -> BadInput:
-    text = " ".join(output.split())
-    culprit = min(
-        (each for each in wanted if _position(each.name, text) >= 0),
-        key=lambda each: _position(each.name, text),
-        default=None,
-    )
-    asker, where = (culprit.text, culprit.where) if culprit else ("This step", step)
-    detail = tail(output, 14)
-
-    if built := re.search(r"Failed to (?:download and )?build `([^`]+)`", text):
-        needs_torch = re.search(r"\btorch\b", text)
-        fix = NO_ISOLATION if needs_torch else "Give it a step of its own, with `build` options."
-        cause = f"{built[1]} comes as source, and its build does not start on its own."
-        return BadInput(cause, fix, where=where, detail=detail)
-    for restriction, guard in guards.items():
-        if restriction in text:
-            return BadInput(f"{asker} {guard.cause}", guard.fix, where=where, detail=detail)
-    for needed in re.finditer(_NEED, text):
-        name, specifier = needed[1], needed[2].rstrip(".,")
-        if environment.is_protected(name) and not _is_met(name, specifier, environment):
-            needs = f"{asker} needs {name}{specifier}"
-            return would_replace(needs, name, environment, where, detail)
-    for guard in guards.values():
-        if _position(guard.package, text) >= 0:
-            return BadInput(f"{asker} {guard.cause}", guard.fix, where=where, detail=detail)
-    target = environment.target
-    return Unresolvable(
-        f"{asker} cannot be resolved for Python {target.python} on {target.platform}.",
-        "Check its name and version, and the requirements that it conflicts with.",
-        where=where,
-        detail=detail,
-    )
+def resolve(resolver: Resolver, problem: Problem) -> list[LockedPackage]:
+    return resolver.download(solve_or_refuse(resolver, problem))
 
 
-def _is_met(name: str, specifier: str, environment: Environment) -> bool:
-    """uv's explanation also quotes what the base's own packages need of each other."""
-    with suppress(InvalidRequirement):
-        return environment.satisfies(Requirement(name + specifier))
-    return False
+@dataclass
+class _Search:
+    resolver: Resolver
+    problem: Problem
+    errors: list[BadInput] = field(default_factory=list)
+    mentioned: dict[str, None] = field(default_factory=dict)
+    """The packages that uv has named in any explanation, in order."""
+    read: dict[object, Distribution] = field(default_factory=dict)
 
+    def conflicts(self, failure: Unsolvable) -> Conflicts:
+        self._drop_impossible([str(each.name) for each in self.problem.requirements])
+        lifted: list[_Rule] = []
+        while True:
+            try:
+                solution = self._solve(lifted)
+                break
+            except Unsolvable as error:
+                failure = error
+            names = packages_in(failure.explanation)
+            if re.search(r"Python ?[<>=!~]", failure.explanation):
+                self._read_python_bounds(names)
+            dropped = self._drop_impossible(names)
+            rules = [rule for rule in self._rules(names, failure) if rule not in lifted]
+            if not (rules or dropped):
+                return Conflicts([*self.errors, self._unexplained(failure)], None)
+            lifted += rules
+        lifted, solution = self._put_back(lifted, solution)
+        self.errors += self._explain(lifted, solution)
+        now = self.problem.environment
+        replaced = {*map(now.provider, solution.new)} & {*now.protected}
+        cured = replace(self.problem, environment=now.allowing(replaced))
+        return Conflicts(self.errors or [self._unexplained(failure)], (cured, solution))
 
-def _position(name: str | None, text: str) -> int:
-    found = name and re.search(rf"(?<![\w-]){re.escape(name)}(?![\w-])", text)
-    return found.start() if found else -1
+    def _drop_impossible(self, names: Sequence[str]) -> bool:
+        """Note and leave out what the spec asks of these packages that no version can meet."""
+        count = len(self.errors)
+        for name in dict.fromkeys(names):
+            while found := impossible(name, self.problem, self.resolver):
+                error, culprit = found
+                self.errors.append(error)
+                self.problem = self.problem.without(culprit)
+        return len(self.errors) > count
+
+    def _read_python_bounds(self, names: Sequence[str]) -> None:
+        """A plain folder of wheels does not list which Python each is for."""
+        for name in names:
+            for file in self.resolver.listing(name, self.problem).files:
+                link, where = file.link, self.resolver.fetcher.pip_request.where
+                if link.is_wheel and file.sha256 is None and link.requires_python is None:
+                    wheel = self.resolver.fetcher.downloader.download(link.url, None, where)
+                    link.requires_python = requires_python(wheel)
+
+    def _rules(self, names: list[str], failure: Unsolvable) -> list[_Rule]:
+        rules = [_Rule("versions", name) for name in names]
+        rules += [_Rule("guard", each.package) for each in failure.guards if each.package in names]
+        if any(map(self.problem.environment.is_protected, names)):
+            rules.append(_Rule("protection"))
+        return list(dict.fromkeys(rules))
+
+    def _put_back(self, lifted: list[_Rule], solution: Solution) -> tuple[list[_Rule], Solution]:
+        """The fewest rules that have to stay lifted, and the solution without them."""
+        wording = self._wording(solution)
+        kept = [r for r in lifted if r.kind != "versions" or wording.unmet(r.name)]
+        if kept != lifted:
+            with suppress(Unsolvable):
+                solution, lifted = self._solve(kept), kept
+        # A conflict is best named at its end: at a package that the spec or the image has settled.
+        environment = self.problem.environment
+        for rule in sorted(
+            lifted,
+            key=lambda rule: (
+                _KINDS.index(rule.kind),
+                rule.name in environment.names,
+                any(each.specifier for each in self.problem.bounds(rule.name)),
+            ),
+        ):
+            fewer = [each for each in lifted if each != rule]
+            with suppress(Unsolvable):
+                solution, lifted = self._solve(fewer), fewer
+        return lifted, solution
+
+    def _explain(self, lifted: list[_Rule], solution: Solution) -> list[BadInput]:
+        wording, errors = self._wording(solution), []
+        for rule in lifted:
+            if rule.kind == "protection":
+                errors += wording.replacements()
+            elif rule.kind == "versions":
+                errors.append(wording.conflict_on(rule.name))
+        return errors + list(map(wording.broken_guard, solution.broken_guards))
+
+    def _solve(self, lifted: Sequence[_Rule]) -> Solution:
+        try:
+            return self.resolver.solve(self._without(lifted))
+        except Unsolvable as failure:
+            self.mentioned |= dict.fromkeys(packages_in(failure.explanation))
+            raise
+
+    def _without(self, lifted: Sequence[_Rule]) -> Problem:
+        problem, environment = self.problem, self.problem.environment
+        if _Rule("protection") in lifted:
+            environment = environment.allowing(environment.protected)
+        names = [rule.name for rule in lifted if rule.kind == "versions"]
+        names = [name for name in names if name not in problem.overridden]
+        return replace(
+            problem,
+            environment=environment,
+            overrides=[*problem.overrides, *map(self._any_version, names)],
+            constraints=[*problem.constraints, *(b for n in names for b in problem.bounds(n))],
+            unguarded=[rule.name for rule in lifted if rule.kind == "guard"],
+        )
+
+    def _any_version(self, name: str) -> Wanted:
+        """An override that accepts any version, or none at all if there is none to be had."""
+        problem, where = self.problem, self.resolver.fetcher.pip_request.where
+        extras = frozenset(extra for each in problem.bounds(name) for extra in each.extras)
+        is_there = name in problem.given or problem.environment.version(name)
+        if is_there or self.resolver.listing(name, problem).usable_if_pinned:
+            return Wanted(name, where, name, extras)
+        return Wanted(name, where, name, marker=Marker(NOWHERE))
+
+    def _wording(self, solution: Solution) -> Wording:
+        def metadata(name: str) -> Distribution:
+            choice = solution.new[name]
+            if choice not in self.read and name in self.mentioned:
+                self.read[choice] = self.resolver.metadata(name, choice)
+            return self.read.get(choice, Distribution(version=choice.version))
+
+        found = map_in_parallel(metadata, list(solution.new), PARALLEL_DOWNLOADS)
+        added = dict(zip(solution.new, found, strict=True)) | dict(self.problem.given)
+        now: Environment = self.problem.environment
+        asked = [*self.problem.requirements, *self.problem.constraints]
+        return Wording(self.resolver, self.problem, now.changed(added).with_extras(asked))
+
+    def _unexplained(self, failure: Unsolvable) -> BadInput:
+        target = self.problem.environment.target
+        return BadInput(
+            f"This step cannot be resolved for Python {target.python} on {target.platform}.",
+            "Loosen the requirements that uv names above, or settle them with `overrides`.",
+            where=self.resolver.fetcher.pip_request.where,
+            detail=tail(failure.explanation, 14),
+        )

@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import httpx2
+from unearth.link import Link
 
 from torchkiln import interruption
 from torchkiln.credentials import without_userinfo
 from torchkiln.errors import Failed, KilnError, Unavailable
 from torchkiln.files import file_name
-from torchkiln.lock.index_client import IndexClient, unreachable
+from torchkiln.lock.index_client import IndexClient, listed_sha256, unreachable
 from torchkiln.lock.store import WheelStore
 
 _PAUSES = (0.5, 2)
@@ -37,6 +38,11 @@ class Downloader:
                 time.sleep(pause)
         return self._store.add(name, self._chunks(url, where), sha256, where)
 
+    def sha256(self, link: Link, where: object) -> str:
+        """An index need not list its files' hashes. Then the file has to be downloaded."""
+        url = link.url_without_fragment
+        return listed_sha256(link) or self.download(url, None, where).parent.name
+
     def from_index(self, project: str, name: str, sha256: str, where: object) -> Path:
         """A lock holds no address, so the file is looked up wherever this host looks."""
         problems: list[KilnError] = []
@@ -48,13 +54,12 @@ class Downloader:
                     problems.insert(0, problem)
         if problems:
             raise problems[0]
-        places = (*self._client.indexes.urls, *self._client.indexes.find_links)
         raise Unavailable(
             f"No index offers {name}.",
             "Check the indexes and their credentials. If the file was withdrawn, run "
             f"`invoke lock --upgrade-package {project}`.",
             where=where,
-            detail="\n".join(map(without_userinfo, places)),
+            detail="\n".join(map(without_userinfo, self._client.places)),
         )
 
     def _chunks(self, url: str, where: object) -> Iterator[bytes]:

@@ -1,16 +1,19 @@
 """The Python packages of an image at some step, and their requirements on each other."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cache
 
 from packaging.requirements import InvalidRequirement, Requirement
+from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from torchkiln.formats.inventory import Distribution
 from torchkiln.lock.target import Target
 from torchkiln.spec.variant import VENDOR_NAMES
+from torchkiln.spec.wanted import Wanted
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,10 @@ class Environment:
     protected: Collection[str] = ()
     replaceable: Collection[str] = ()
     """Packages that would be protected, but for the spec's `replace`."""
+    added: Collection[str] = ()
+    """The packages that steps have installed, as opposed to the base's own."""
+    extras: Mapping[str, Collection[str]] = field(default_factory=dict)
+    """The extras of each package that are in use. `with_extras` works them out."""
     had_cuda: bool = False
     """Whether the last torch to be removed was a CUDA build."""
 
@@ -50,39 +57,71 @@ class Environment:
         version = self.version(name_of(requirement))
         return version is not None and requirement.specifier.contains(version, prereleases=True)
 
+    def allowing(self, names: Collection[str]) -> "Environment":
+        """As if the spec's `replace` named these protected packages."""
+        protected = [name for name in self.protected if name not in names]
+        return replace(self, protected=protected, replaceable=[*self.replaceable, *names])
+
     def changed(
         self, added: Mapping[str, Distribution], removed: Collection[str] = ()
     ) -> "Environment":
         kept = {name: found for name, found in self.installed.items() if name not in removed}
-        return replace(self, installed={**kept, **added}, had_cuda=self.has_cuda)
+        installed = {**kept, **added}
+        return replace(
+            self, installed=installed, added={*self.added, *added}, had_cuda=self.has_cuda
+        )
 
     def broken_in(
-        self,
-        later: "Environment",
-        extras: Mapping[str, Collection[str]] | None = None,
-        ignoring: Collection[str] = (),
-    ) -> dict[str, Requirement]:
-        """The packages that stay, each with a requirement that holds now and not `later`."""
-        return {
-            name: requirement
+        self, later: "Environment", ignoring: Collection[str] = ()
+    ) -> list[tuple[str, Requirement]]:
+        """The packages that stay, with each requirement that holds now and not `later`."""
+        return [
+            (name, requirement)
             for name, found in self.installed.items()
             if later.installed.get(name) is found
-            for requirement in requirements_of(found)
-            if self.target.applies(requirement.marker, (extras or {}).get(name, ()))
-            and name_of(requirement) not in ignoring
+            for requirement in self.needs(name)
+            if name_of(requirement) not in ignoring
             and self.satisfies(requirement)
             and not later.satisfies(requirement)
-        }
+        ]
+
+    def with_extras(self, asked: Iterable[Wanted]) -> "Environment":
+        """With the extras that the spec asks for, and those that packages need of each other."""
+        extras: dict[str, set[str]] = {name: set() for name in self.installed}
+        for wanted in asked:
+            extras.get(str(wanted.name), set()).update(wanted.extras)
+        pending = list(extras)
+        while pending:
+            name = pending.pop()
+            texts = tuple(text for text in self.installed[name].requires if "[" in text)
+            for need in _applying(texts, self.target, frozenset(extras[name])):
+                known = extras.get(name_of(need), need.extras)
+                if need.extras - known:
+                    known |= need.extras
+                    pending.append(name_of(need))
+        return replace(self, extras={name: found for name, found in extras.items() if found})
+
+    def needs(self, name: str) -> list[Requirement]:
+        """The requirements of an installed package that apply here."""
+        requires, extras = self.installed[name].requires, self.extras.get(name, ())
+        return _applying(tuple(requires), self.target, frozenset(extras))
+
+    def unmet(self, name: str) -> list[Requirement]:
+        return [need for need in self.needs(name) if not self.satisfies(need)]
+
+    def admits(self, wanted: Wanted) -> bool:
+        return self.satisfies(Requirement(f"{wanted.name}{wanted.specifier}"))
 
     def as_offered(self, name: str) -> Distribution:
         """Without the requirements that are unmet already: fixing the base is not our job."""
         found = self.installed[self.provider(name)]
+        extras = self.extras.get(self.provider(name), ())
         kept = [
             requirement
             for requirement in requirements_of(found)
-            if self.satisfies(requirement) or not self.target.applies(requirement.marker)
+            if self.satisfies(requirement) or not self.target.applies(requirement.marker, extras)
         ]
-        return found.model_copy(update={"requires": list(map(without_url, kept))})
+        return found.model_copy(update={"requires": list(map(_without_url, kept))})
 
 
 def requirements_of(distribution: Distribution) -> Iterator[Requirement]:
@@ -91,10 +130,30 @@ def requirements_of(distribution: Distribution) -> Iterator[Requirement]:
             yield Requirement(text)
 
 
+@cache
+def _applying(
+    requires: tuple[str, ...], target: Target, extras: frozenset[str]
+) -> list[Requirement]:
+    """Parsing is slow, and a base has thousands of requirements."""
+    needs = requirements_of(Distribution(version="0", requires=list(requires)))
+    return [need for need in needs if target.applies(need.marker, extras)]
+
+
 def name_of(requirement: Requirement) -> str:
     return canonicalize_name(requirement.name)
 
 
-def without_url(requirement: Requirement) -> str:
+def contradict(*specifiers: object) -> bool:
+    """Whether no version at all could meet these together."""
+    return SpecifierSet(",".join(map(str, specifiers))).is_unsatisfiable()
+
+
+def without_urls(distribution: Distribution) -> Distribution:
+    """With each requirement by name alone. What comes from an address is settled beforehand."""
+    requires = list(map(_without_url, requirements_of(distribution)))
+    return distribution.model_copy(update={"requires": requires})
+
+
+def _without_url(requirement: Requirement) -> str:
     requirement.url = None
     return str(requirement)

@@ -1,8 +1,10 @@
 """Brings a package from its origin into the store. What is stored already needs no network."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import takewhile
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from urllib.parse import parse_qs
@@ -20,7 +22,9 @@ from torchkiln.lock.store import WheelStore
 from torchkiln.paths import Home
 from torchkiln.spec.requirements import PipRequest
 from torchkiln.spec.settings import Settings
-from torchkiln.spec.trees import Tree, project_tree
+from torchkiln.spec.steps.pip import PipStep
+from torchkiln.spec.trees import project_tree
+from torchkiln.spec.variant import Variant
 from torchkiln.spec.wanted import Wanted
 
 PARALLEL_DOWNLOADS = 8
@@ -31,6 +35,15 @@ class Fetcher:
     settings: Settings
     pip_request: PipRequest
     """The `pip` step's requirements, with its indexes and credentials."""
+    earlier: Sequence[PipRequest] = ()
+    """Those of the steps before it, whose private indexes still count."""
+
+    @classmethod
+    def of(cls, settings: Settings, variant: Variant, step: PipStep) -> "Fetcher":
+        steps = (each for owner in variant.lineage for each in owner.locked_steps)
+        before = takewhile(lambda each: each is not step, steps)
+        earlier = [each.request for each in before if isinstance(each, PipStep)]
+        return cls(settings, step.request, earlier)
 
     @property
     def store(self) -> WheelStore:
@@ -38,7 +51,8 @@ class Fetcher:
 
     @cached_property
     def client(self) -> IndexClient:
-        return IndexClient(host_indexes(self.settings.ca_bundle).extended(self.pip_request))
+        host = host_indexes(self.settings.ca_bundle)
+        return IndexClient(host.extended(self.pip_request, self.earlier))
 
     @cached_property
     def downloader(self) -> Downloader:
@@ -49,7 +63,8 @@ class Fetcher:
         address = wanted.address or ""
         if wanted.path:
             file = wanted.path.name if wanted.path.is_file() else None
-            return Origin(kind="path", address=address, file=file, sha256=path_digest(wanted))
+            digest = path_digest(wanted.path, wanted.where.root)
+            return Origin(kind="path", address=address, file=file, sha256=digest)
         url = expand_variables(wanted.url or "", wanted.where)
         subdirectory = parse_qs(url.partition("#")[2]).get("subdirectory", [""])[0] or None
         if url.startswith("git+"):
@@ -68,10 +83,8 @@ class Fetcher:
     def fetch(self, name: str, origin: Origin) -> Path:
         where = self.pip_request.where
         if origin.kind == "path":
-            # A changed file makes the lock stale, so what is there is what was locked.
-            return next(
-                w.path for w in self.pip_request.wanted if w.path and w.address == origin.address
-            )
+            # A changed file makes the lock stale, and a project is built as it is now.
+            return where.find(os.path.relpath(where.root / str(origin.address), where.file.parent))
         if origin.file and origin.sha256:
             if stored := self.store.find(origin.sha256, origin.file):
                 return stored
@@ -97,16 +110,13 @@ class Fetcher:
 
     def _url(self, origin: Origin) -> str:
         """The spec has the credentials that the lock leaves out."""
-        for wanted in self.pip_request.wanted:
+        for wanted in (*self.pip_request.wanted, *self.pip_request.sources):
             if wanted.url and wanted.address == without_credentials(origin.address or ""):
                 return expand_variables(wanted.url, wanted.where)
         return origin.address or ""
 
 
-def path_digest(wanted: Wanted, with_leftovers: bool = False) -> str | None:
-    if wanted.path is None:
-        return None
-    if wanted.path.is_file():
-        return hash_file(wanted.path)
-    tree = Tree if with_leftovers else project_tree
-    return tree(wanted.path, wanted.where.root).digest(folders=False)
+def path_digest(path: Path, workspace: Path) -> str:
+    if path.is_file():
+        return hash_file(path)
+    return project_tree(path, workspace).digest(folders=False)

@@ -1,13 +1,23 @@
 """Bad resolutions that uv cannot detect. Each guard maps a constraint for uv to its reason."""
 
 from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 
 from packaging.version import Version
 
 from torchkiln.lock import torch_floor
-from torchkiln.lock.conflicts import Guard
 from torchkiln.lock.environment import Environment, name_of
 from torchkiln.lock.project_files import ProjectFiles
+
+
+@dataclass(frozen=True)
+class Guard:
+    """Why a package's versions were narrowed, worded to follow "<requirement> ..."."""
+
+    package: str
+    cause: str
+    fix: str
+
 
 Guards = dict[str, Guard]
 
@@ -15,16 +25,21 @@ Guards = dict[str, Guard]
 def keep_dependents_working(
     now: Environment, later: Environment, overridden: Collection[str] = ()
 ) -> Guards:
-    """Pin each package that the change would break, so that uv has to keep it working."""
+    """Pin each package that the change would break, so that uv has to keep it working.
+
+    Only the base's own packages may be left behind by one that the spec replaces.
+    """
     guards = {}
-    for name, requirement in now.broken_in(later, ignoring=overridden).items():
-        needed = name_of(requirement)
-        if now.provider(needed) not in now.replaceable and now.version(name):
-            guards[f"{name}=={now.version(name)}"] = Guard(
+    for name, needs in now.broken_in(later, ignoring=overridden):
+        needed = name_of(needs)
+        is_orphan = now.provider(needed) in now.replaceable and name not in now.added
+        if now.version(name) and not is_orphan:
+            extras = ",".join(sorted(now.extras.get(name, ())))
+            guards[f"{name}[{extras}]=={now.version(name)}"] = Guard(
+                name,
                 f"would change {needed} to {later.version(needed)}, but {name} "
-                f"{now.version(name)}, which is installed, needs {needed}{requirement.specifier}.",
-                f"Choose a version that fits, name a newer {name} in this step, "
-                f"`uninstall` {name} before it, or insist with `overrides`.",
+                f"{now.version(name)}, which is installed, needs {needed}{needs.specifier}.",
+                "Choose a version that fits.",
             )
     return guards
 
@@ -38,6 +53,7 @@ def keep_torch_on(now: Environment, later: Environment) -> Guards:
         return {}
     release, floor = limit
     guard = Guard(
+        name,
         f"would turn PyTorch off: from {release} on, {name} needs torch {floor} or later, "
         f"and this image has torch {torch}.",
         f"Use `{name}<{release}` for this variant, or a newer base.",
@@ -55,10 +71,10 @@ def keep_cuda(name: str, version: Version, listing: ProjectFiles) -> Guards:
 
 def loses_cuda(name: str, version: str) -> Guard:
     return Guard(
+        name,
         f"would install {name} {version}, which is built without CUDA, in an image that has CUDA.",
         "Choose a version or an index that has a CUDA build. If you want the CPU build, ask for "
         "it in this step: by a version that ends in `+cpu`, by PyTorch's `cpu` index, or by URL.",
-        name,
     )
 
 
@@ -67,12 +83,23 @@ def fit_python(name: str, version: Version, needs: str | None, listing: ProjectF
     if listing.target.has_python(needs):
         return {}
     guard = Guard(
+        name,
         f"needs {name} {version}, which is for Python {needs}, and the base has "
         f"{listing.target.python}.",
         "Choose a version that supports this Python, or another base.",
-        name,
     )
     return {_excluding(name, {version, *listing.for_another_python}): guard}
+
+
+def has_a_file(
+    name: str, version: Version, listing: ProjectFiles, installed: Version | None
+) -> Guards:
+    """uv knows neither which indexes may supply a package, nor which formats will do."""
+    # `!=1.0` would also exclude 1.0+ours.
+    kept = {Version(each.public) for each in listing.usable} | listing.usable | {installed}
+    others = {version, *(listing.all_versions - kept)}
+    cause, fix = listing.why_not(version)
+    return {_excluding(name, others): Guard(name, f"needs {name} {version}. {cause}", fix)}
 
 
 def is_cpu_build(version: Version) -> bool:

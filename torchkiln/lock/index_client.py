@@ -2,6 +2,7 @@
 
 import base64
 import logging
+import re
 import ssl
 import time
 from collections.abc import Iterator
@@ -70,11 +71,12 @@ def _tls(indexes: Indexes, verify: bool) -> ssl.SSLContext:
 
 class IndexClient:
     def __init__(self, indexes: Indexes):
-        self._indexes = indexes
+        self.configured = indexes
         self._with_login: dict[str, str] = {}
-        self._links: dict[str, list[Link]] = {}
+        self._files: dict[tuple[str, str], list[Link]] = {}
+        self._pages: dict[tuple[str, str], list[Link]] = {}
         verifying, trusting = _tls(indexes, verify=True), _tls(indexes, verify=False)
-        known = [*indexes.urls, *indexes.find_links]
+        known = [*indexes.urls, *indexes.find_links, *(str(e.index) for e in indexes.sources)]
         plain = [urlsplit(without_userinfo(url)).netloc for url in known if url[:5] == "http:"]
         hosts = dict.fromkeys(plain, verifying) | dict.fromkeys(indexes.trusted_hosts, trusting)
         # unearth's own transport for these hosts has no proxy and no client certificate.
@@ -97,35 +99,50 @@ class IndexClient:
     @property
     def indexes(self) -> Indexes:
         """With the logins that have worked so far in their addresses, since uv asks no keyring."""
-        urls = tuple(self._with_login.get(url, url) for url in self._indexes.urls)
-        return replace(self._indexes, urls=urls)
+        urls = tuple(self._with_login.get(url, url) for url in self.configured.urls)
+        return replace(self.configured, urls=urls)
 
-    def links(self, project: str) -> list[Link]:
-        """Every index must respond: uv would skip one that refuses it, for a public package."""
-        if project not in self._links:
-            problems: list[KilnError] = []
-            links = list(self.search(project, problems))
-            if problems:
-                raise problems[0]
-            self._links[project] = links
-        return self._links[project]
+    @property
+    def places(self) -> list[str]:
+        """The indexes and folders that are searched for any package, the local disk first."""
+        places = (*self.configured.find_links, *self.configured.urls)
+        return sorted(dict.fromkeys(places), key=lambda place: not place.startswith("file:"))
+
+    def links(self, project: str) -> dict[str, list[Link]]:
+        """A project's files by place. Each must respond: uv would skip one that refuses it."""
+        return {place: self.links_at(place, project) for place in self.places}
 
     def search(self, project: str, problems: list[KilnError]) -> Iterator[Link]:
-        """The local disk comes first. A place that fails adds to `problems`."""
-        places = [(url, True) for url in self._indexes.find_links]
-        places += [(url, False) for url in self._indexes.urls]
-        for url, is_flat in sorted(places, key=lambda place: not place[0].startswith("file:")):
-            page = url if is_flat else f"{url.rstrip('/')}/{project}/"
+        """A project's files, from as few places as are needed. One that fails adds a problem."""
+        own = (str(each.index) for each in self.configured.sources if each.name == project)
+        for place in dict.fromkeys([*own, *self.places]):
             try:
-                if is_flat or url.startswith("file:"):
-                    client = cast(Any, self.http)
-                    yield from collector.collect_links_from_location(client, Link(page), is_flat)
-                else:
-                    yield from self._read_page(url, page)
-            except (httpx2.HTTPError, httpx2.InvalidURL, ValueError) as error:
-                problems.append(unreachable(url, error))
+                yield from self.links_at(place, project)
             except Unavailable as problem:
                 problems.append(problem)
+
+    def links_at(self, place: str, project: str) -> list[Link]:
+        if (place, project) not in self._files:
+            # A folder of wheels holds any project's, and a page may link to other things.
+            start = re.compile("[-_.]+".join(map(re.escape, project.split("-"))) + r"-v?\d", re.I)
+            links = self._page(place, project)
+            self._files[place, project] = [each for each in links if start.match(each.filename)]
+        return self._files[place, project]
+
+    def _page(self, place: str, project: str) -> list[Link]:
+        is_flat = place in self.configured.find_links
+        page = place if is_flat else f"{place.rstrip('/')}/{project}/"
+        try:
+            if (place, page) not in self._pages:
+                if is_flat or place.startswith("file:"):
+                    client = cast(Any, self.http)
+                    links = list(collector.collect_links_from_location(client, Link(page), is_flat))
+                else:
+                    links = self._read_page(place, page)
+                self._pages[place, page] = links
+        except (httpx2.HTTPError, httpx2.InvalidURL, ValueError) as error:
+            raise unreachable(place, error) from None
+        return self._pages[place, page]
 
     def _read_page(self, index: str, page: str) -> list[Link]:
         response = self.http.get(page, headers={"Accept": f"{_JSON}, text/html; q=0.1"})
@@ -150,6 +167,10 @@ class IndexClient:
         return list(
             parse(collector.IndexPage(Link(str(response.url)), response.content, None, kind))
         )
+
+
+def listed_sha256(link: Link) -> str | None:
+    return next(iter((link.hash_option or {}).get("sha256", [])), None)
 
 
 def unreachable(url: str, reason: object) -> Unavailable:

@@ -2,7 +2,7 @@
 
 import ast
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
@@ -13,9 +13,16 @@ from urllib.request import getproxies
 from requests.utils import get_environ_proxies, select_proxy
 
 from torchkiln import processes
-from torchkiln.credentials import check_url, conceal_in_index, expand_variables, redact
+from torchkiln.credentials import (
+    check_url,
+    conceal_in_index,
+    expand_variables,
+    redact,
+    without_userinfo,
+)
 from torchkiln.errors import BadInput, tail
 from torchkiln.spec.requirements import PipRequest
+from torchkiln.spec.wanted import Wanted
 
 PYPI = "https://pypi.org/simple"
 _PIP_CONFIG = "pip's configuration"
@@ -32,22 +39,85 @@ class Indexes:
     client_certificate: str | None
     proxy: str | None
     """pip's own setting, which beats the environment's proxies and NO_PROXY."""
+    public: str | None = None
+    """PyPI, or what stands for it on this host. It need not be among `urls`."""
+    named: tuple[str, ...] = ()
+    """Those of `urls` and `find_links` that may have private packages."""
+    inherited: tuple[str, ...] = ()
+    """Those of `named` that only earlier steps name. They supply private packages alone."""
+    sources: tuple[Wanted, ...] = ()
+    """The packages that a project takes from one index."""
+    is_declared: bool = False
+    """Whether the spec names any of these, and not only the host's configuration."""
+
+    def is_public(self, url: str) -> bool:
+        return is_well_known(url) or _plain(url) == _plain(self.public or "")
 
     def proxy_for(self, url: str) -> str | None:
         proxy = self.proxy or select_proxy(url, get_environ_proxies(url))
         return _with_scheme(proxy) if proxy else None
 
-    def extended(self, pip_request: PipRequest) -> "Indexes":
-        def expanded(urls: list[str]) -> tuple[str, ...]:
-            return tuple(_as_url(expand_variables(url, pip_request.where)) for url in urls)
+    def extended(self, request: PipRequest, earlier: Sequence[PipRequest] = ()) -> "Indexes":
+        """With a step's own indexes, and the private ones of the steps before it."""
+        main = request.index or request.project_index
+        urls = (*(_expanded([main], request) if main else self.urls[:1]), *self.urls[1:])
+        urls += _expanded([*request.extra_indexes, *request.project_extra_indexes], request)
+        links = _expanded(request.find_links, request)
+        own = replace(self, public=next(filter(_is_pypi, urls), self.public))
 
-        main = expanded([pip_request.index]) if pip_request.index else self.urls[:1]
-        return replace(
-            self,
-            urls=(*main, *self.urls[1:], *expanded(pip_request.extra_indexes)),
-            find_links=self.find_links + expanded(pip_request.find_links),
-            trusted_hosts=(*self.trusted_hosts, *_hosts(pip_request.trusted_hosts)),
+        def private(places: Iterable[str], but: Sequence[str] = ()) -> tuple[str, ...]:
+            others = (url for url in places if not own.is_public(url) and url not in but)
+            return tuple(dict.fromkeys(others))
+
+        old_urls = private((u for e in earlier for u in _expanded(declared_indexes(e), e)), urls)
+        old_links = private((u for e in earlier for u in _expanded(e.find_links, e)), links)
+        if "--no-index" in request.switches:
+            urls = old_urls = ()
+        sources = tuple(
+            replace(source, index=_expanded([source.index], each)[0])
+            for each in (request, *reversed(earlier))
+            for source in each.sources
+            if source.index and (each is request or not is_well_known(source.index))
         )
+        named = private([*urls, *links, *old_urls, *old_links])
+        hosts = [host for each in (*earlier, request) for host in _hosts(each.trusted_hosts)]
+        return replace(
+            own,
+            urls=tuple(dict.fromkeys([*urls, *old_urls])),
+            find_links=(*self.find_links, *links, *old_links),
+            trusted_hosts=(*self.trusted_hosts, *hosts),
+            named=named,
+            inherited=(*old_urls, *old_links),
+            sources=sources,
+            is_declared=bool(sources or set(named) - set(self.urls[1:])),
+        )
+
+
+def declared_indexes(request: PipRequest) -> list[str]:
+    """The indexes that a step or its project names for any package, as they are written."""
+    mains = filter(None, [request.index, request.project_index])
+    return [*mains, *request.extra_indexes, *request.project_extra_indexes]
+
+
+def is_well_known(url: str) -> bool:
+    """Nobody keeps a private package on PyPI or on PyTorch's own index."""
+    return _is_pypi(url) or _host(url) == "download.pytorch.org"
+
+
+def _is_pypi(url: str) -> bool:
+    return _host(url) in ("pypi.org", "pypi.python.org")
+
+
+def _host(url: str) -> str:
+    return without_userinfo(url).partition("://")[2].partition("/")[0].lower()
+
+
+def _plain(url: str) -> str:
+    return without_userinfo(url).rstrip("/")
+
+
+def _expanded(urls: Iterable[str], request: PipRequest) -> tuple[str, ...]:
+    return tuple(_as_url(expand_variables(url, request.where)) for url in urls)
 
 
 @cache
@@ -63,6 +133,7 @@ def host_indexes(ca_bundle: Path | None) -> Indexes:
         certificates=_absolute(config.get("cert") or ca_bundle),
         client_certificate=_absolute(config.get("client-cert")),
         proxy=_pips_proxy(config),
+        public=None if offline else _as_url(urls[0]),
     )
 
 
@@ -70,6 +141,7 @@ def _hosts(texts: Iterable[str]) -> Iterator[str]:
     """Like pip, trust nothing for a text that is not HOST or HOST:PORT."""
     for text in texts:
         with suppress(ValueError):
+            # Reading the port checks it.
             if (parts := urlsplit(f"//{text}")).netloc == text and parts.port != 0:
                 yield text
 

@@ -1,7 +1,6 @@
 """Why a package is older than its newest release, and whether it has to be."""
 
 import re
-import textwrap
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -9,17 +8,16 @@ from dataclasses import dataclass, replace
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from torchkiln.errors import BadInput
 from torchkiln.formats.inventory import Distribution
 from torchkiln.formats.lock import HeldBack
-from torchkiln.lock.conflicts import Unresolvable
+from torchkiln.lock.conflicts import Conflicts, solve_or_refuse
 from torchkiln.lock.environment import Environment, name_of
 from torchkiln.lock.guards import is_cpu_build
-from torchkiln.lock.resolver import Resolver, Solution
+from torchkiln.lock.resolver import Resolver, Solution, Unsolvable
 from torchkiln.lock.uv import Problem
 from torchkiln.spec.wanted import Wanted
 
-_MAX_QUOTE = 500
+_MAX_REASONS = 3
 
 
 @dataclass(frozen=True)
@@ -28,15 +26,20 @@ class Newest:
     problem: Problem
     wanted: Sequence[Wanted]
     """What the step asks for."""
-    bounds: Sequence[Wanted]
-    """Every version bound in the spec: the step's requirements, its constraints, earlier steps."""
 
     def solve(self) -> Solution:
         """uv stops at its first solution, in which a package may be older than it has to be."""
-        solution, pins = self.resolver.solve(self.problem, self._with_hashes), self.resolver.pins
-        for name in self._asked:
-            if name in solution.new and (best := self._newer(name, solution)) and name not in pins:
-                with suppress(BadInput):
+        solution, pins = solve_or_refuse(self.resolver, self.problem), self.resolver.pins
+        for name in (each for each in self._asked if each not in pins):
+            # Getting the newest of one package is no reason to take an installed one down.
+            installed = self.problem.environment.version(name)
+            if name in solution.new and installed and Version(solution.versions[name]) < installed:
+                with suppress(Unsolvable):
+                    limits = [*self.problem.limits, f"{name}>={installed.public}"]
+                    return Newest(self.resolver, self._solvable(limits), self.wanted).solve()
+        for name in (each for each in self._asked if each not in pins):
+            if name in solution.new and (best := self._newer(name, solution)):
+                with suppress(Unsolvable):
                     better = self._with_newer(name, best, solution)
                     solution = solution if self._moved_pins(solution, better) else better
         return solution
@@ -48,25 +51,26 @@ class Newest:
         return list(filter(None, found))
 
     @property
-    def _with_hashes(self) -> list[Wanted]:
-        """A constraint's hashes say which file to take, as a requirement's do."""
-        return [*self.wanted, *(b for b in self.bounds if b.hashes and b not in self.wanted)]
-
-    @property
     def _asked(self) -> dict[str, Wanted]:
         return {each.name: each for each in self.wanted if each.name and not each.address}
 
+    def _solvable(self, limits: list[str]) -> Problem:
+        problem = replace(self.problem, limits=limits)
+        self.resolver.solve(problem)
+        return problem
+
     def _explain(self, name: str, solution: Solution, later: Environment) -> HeldBack | None:
         target, version = later.target, later.version(name)
-        listing = self.resolver.listing(name, target)
+        listing = self.resolver.listing(name, self.problem)
         if not version or not (newer := self._above(version, listing.versions)):
             return None
         newest, fix = max(newer), None
         allowed = self._allowed(name, newer)
         if not allowed:
-            bounds = (each for each in self.bounds if each.name == name)
+            bounds = self.problem.bounds(name)
             bound = next((b for b in bounds if newest not in SpecifierSet(b.specifier)), None)
-            reason = f"The spec asks for {bound.text if bound else 'an older one'}."
+            text = bound.text.partition(";")[0].strip() if bound else "an older one"
+            reason = f"The spec asks for {text}."
         elif later.provider(name) in solution.relies_on:
             reason = "It is installed already."
         elif name in self.problem.given:
@@ -86,60 +90,69 @@ class Newest:
         self, name: str, best: Version, solution: Solution, later: Environment
     ) -> tuple[str, str | None]:
         """The reason and the fix. There is no fix if only the lock's pin keeps the old version."""
-        accept = f"To accept {later.version(name)}, ask for `{name}<={_public(later, name)}`."
+        if name not in self._asked and (clashes := self._clashes(name, {name: str(best)}, later)):
+            return _sentence(clashes), None
+        with suppress(Unsolvable):
+            kept = self._moved_pins(solution, self._with_newer(name, best, solution))
+            names = ", ".join(kept) or name
+            return f"The lock keeps {names}; `lock --upgrade-package` moves a package.", None
+        public = later.installed[name].version.partition("+")[0]
+        accept = f"To accept {later.version(name)}, ask for `{name}<={public}`."
         wanted = self._asked.get(name) or Wanted(
             name, self.resolver.fetcher.pip_request.where, name
         )
-        exact = replace(wanted, text=f"{wanted.named(name)}=={best.public}")
-        alone = replace(self.problem, requirements=[exact.text], preferences=solution.versions)
+        exact = replace(
+            wanted, text=f"{wanted.with_extras}=={best.public}", specifier=f"=={best.public}"
+        )
+        others = [each for each in self.problem.requirements if each.name != name]
+        insisting = replace(
+            self.problem,
+            requirements=[exact, *others],
+            limits=[*self.problem.limits, f"{name}=={best.public}"],
+            preferences=solution.versions,
+        )
         try:
-            needs = self.resolver.solve(alone, [exact])
-        except Unresolvable as error:
-            return _quote(error.detail), f"Lift that conflict, or take another base. {accept}"
-        except BadInput as error:
-            return error.cause, f"{error.fix} {accept}"
-        try:
-            better = self._with_newer(name, best, solution)
-        except BadInput as error:
-            clashes = "; ".join(self._clashes(name, best, needs, solution, later))
-            insist = f"Ask for `{name}>={best.public}`, so that the other packages give way."
-            reason = f"{clashes}." if clashes else _quote(error.detail) or error.cause
-            return reason, f"{insist} {accept}"
-        kept = ", ".join(self._moved_pins(solution, better)) or name
-        return f"The lock keeps {kept}; `lock --upgrade-package` moves a package.", None
-
-    def _clashes(
-        self, name: str, best: Version, needs: Solution, solution: Solution, later: Environment
-    ) -> list[str]:
-        """What the versions that `best` needs would do to the others."""
-        changes = {n: v for n, v in needs.versions.items() if solution.versions.get(n) != v}
-        other = later.changed({n: Distribution(version=v) for n, v in changes.items()})
-        extras = {n: each.extras for n, each in self._asked.items()}
-        clashes = [
-            f"{holder} {later.version(holder)} needs {name_of(need)}{need.specifier}"
-            + (
-                f", and {name} {best.public} takes {name_of(need)} {changes[name_of(need)]}"
-                if name_of(need) != name
-                else ""
-            )
-            for holder, need in later.broken_in(other, extras).items()
-        ]
-        return clashes + [
+            other = solve_or_refuse(self.resolver, insisting)
+        except Conflicts as conflicts:
+            causes = [each.cause for each in conflicts.errors[:_MAX_REASONS]]
+            # Locks are committed, and hold no index's address.
+            reason = re.sub(r"\S+://[^\s,]+", "its own index", " ".join(causes))
+            return reason, f"{conflicts.errors[0].fix} {accept}"
+        changes = {n: v for n, v in other.versions.items() if solution.versions.get(n) != v}
+        clashes = self._clashes(name, changes, later) + [
             f"{name} {best.public} needs an older {each} than {now}"
             for each in self._asked
             if each in changes and (now := later.version(each)) and Version(changes[each]) < now
         ]
+        insist = f"Ask for `{name}>={best.public}`, so that the other packages give way."
+        return _sentence(clashes), f"{insist} {accept}"
+
+    def _clashes(self, name: str, changes: dict[str, str], later: Environment) -> list[str]:
+        """The requirements of the chosen packages that these other versions would break."""
+        clashes = []
+        for holder in sorted(later.installed.keys() - {name}):
+            for need in later.needs(holder):
+                needed = name_of(need)
+                if (
+                    needed in changes
+                    and later.satisfies(need)
+                    and needed not in self.problem.overridden
+                ):
+                    other = later.changed({needed: Distribution(version=changes[needed])})
+                    takes = f", and {name} {changes[name]} takes {needed} {changes[needed]}"
+                    if not other.satisfies(need):
+                        clash = f"{holder} {later.version(holder)} needs {needed}{need.specifier}"
+                        clashes.append(clash if needed == name else clash + takes)
+        return clashes
 
     def _with_newer(self, name: str, best: Version, solution: Solution) -> Solution:
         """A solution with that version, in which nothing else that was asked for is older."""
         floors = {n: Version(v) for n, v in solution.versions.items() if n in self._asked}
         limits = [f"{n}>={version.public}" for n, version in (floors | {name: best}).items()]
-        problem = replace(
-            self.problem,
-            constraints=[*self.problem.constraints, *limits],
-            preferences=solution.versions,
+        limits += self.problem.limits
+        return self.resolver.solve(
+            replace(self.problem, limits=limits, preferences=solution.versions)
         )
-        return self.resolver.solve(problem, self._with_hashes)
 
     def _moved_pins(self, before: Solution, after: Solution) -> list[str]:
         moved = (name for name, new in after.versions.items() if before.versions.get(name) != new)
@@ -147,34 +160,30 @@ class Newest:
 
     def _newer(self, name: str, solution: Solution) -> Version | None:
         """The newest that the spec allows and that runs here, unless the solution has it."""
-        usable = self.resolver.listing(name, self.problem.environment.target).usable
+        usable = self.resolver.listing(name, self.problem).usable
         if self.problem.keeps_cuda:
             usable = {version for version in usable if not is_cpu_build(version)}
-        above = self._above(Version(solution.versions[name]), usable)
-        return max(self._allowed(name, above), default=None)
+        if not (chosen := solution.versions.get(name)):
+            return None
+        return max(self._allowed(name, self._above(Version(chosen), usable)), default=None)
 
     def _above(self, version: Version, versions: Iterable[Version]) -> list[Version]:
         """Another build of one release, such as +cpu, is not newer."""
-        any_kind = "--prerelease=allow" in self.problem.options
         return [
             each
             for each in versions
             if Version(each.public) > Version(version.public)
-            and (any_kind or not each.is_prerelease)
+            and (self.problem.prereleases or not each.is_prerelease)
         ]
 
     def _allowed(self, name: str, versions: Iterable[Version]) -> list[Version]:
-        bounds = ",".join(each.specifier for each in self.bounds if each.name == name)
+        bounds = ",".join(each.specifier for each in self.problem.bounds(name))
         return list(SpecifierSet(bounds).filter(versions, prereleases=True))
 
 
-def _public(environment: Environment, name: str) -> str:
-    return environment.installed[name].version.partition("+")[0]
-
-
-def _quote(explanation: str) -> str:
-    """Locks are committed, so strip URLs and box-drawing characters from uv's output."""
-    text = " ".join(re.sub(r"\S+://\S+|[^\s -~]", "", explanation).split())
-    reasons = text[max(text.find("Because"), 0) :]
-    reasons = re.split(" hint:| And because you require", reasons)[0]
-    return textwrap.shorten(reasons, _MAX_QUOTE, placeholder=" ...")
+def _sentence(clashes: list[str]) -> str:
+    return (
+        "; ".join(clashes[:_MAX_REASONS]) + "."
+        if clashes
+        else "Other packages would have to go back."
+    )

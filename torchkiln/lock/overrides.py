@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from torchkiln.formats.lock import Override
-from torchkiln.lock.environment import Environment, name_of, requirements_of
+from torchkiln.lock.environment import Environment, name_of
 
 
 def overridden(
@@ -13,10 +13,10 @@ def overridden(
     found = []
     for package, distribution in sorted(later.installed.items()) if names else ():
         is_new = now.installed.get(package) is not distribution
-        for need in (each for each in requirements_of(distribution) if name_of(each) in names):
+        for need in (each for each in later.unmet(package) if name_of(each) in names):
             has = later.installed.get(later.provider(name_of(need)))
             has_changed = is_new or has is not now.installed.get(now.provider(name_of(need)))
-            if has_changed and later.target.applies(need.marker) and not later.satisfies(need):
+            if has_changed:
                 version = has.version if has else None
                 found.append(Override(package=package, needs=str(need), has=version))
     return found

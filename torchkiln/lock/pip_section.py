@@ -1,34 +1,35 @@
 """Locks one `pip` step."""
 
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from urllib.parse import urlsplit
 
-from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from torchkiln.credentials import without_credentials
-from torchkiln.errors import BadInput, Failed
-from torchkiln.formats.inventory import Distribution
+from torchkiln.errors import BadInput
 from torchkiln.formats.lock import LockedPackage, Origin, Section
-from torchkiln.lock.conflicts import would_replace
-from torchkiln.lock.environment import Environment, requirements_of, without_url
-from torchkiln.lock.fetcher import Fetcher
+from torchkiln.jobs import map_in_parallel
+from torchkiln.lock.conflicts import Conflicts
+from torchkiln.lock.demands import Demands
+from torchkiln.lock.environment import Environment, name_of, without_urls
+from torchkiln.lock.fetcher import PARALLEL_DOWNLOADS, Fetcher
 from torchkiln.lock.guards import loses_cuda
+from torchkiln.lock.hashes import check_hashes
 from torchkiln.lock.newest import Newest
 from torchkiln.lock.overrides import overridden
-from torchkiln.lock.resolver import Resolver
-from torchkiln.lock.source_packages import RunJob, lock_source
-from torchkiln.lock.sources import Source
+from torchkiln.lock.resolver import Resolver, Solution, Unsolvable
+from torchkiln.lock.settled import Settled, distribution_of
+from torchkiln.lock.source_packages import lock_source
+from torchkiln.lock.sources import RunJob, Source
+from torchkiln.lock.standing import Standing
 from torchkiln.lock.uv import Problem
-from torchkiln.lock.wheels import read_wheel
+from torchkiln.parsing.validation import suggest
+from torchkiln.spec.project import nothing_to_install, with_metadata
 from torchkiln.spec.steps.pip import PipStep
-from torchkiln.spec.wanted import Wanted, parse_wanted
+from torchkiln.spec.wanted import Wanted
 
-
-def distribution_of(package: LockedPackage, fetcher: Fetcher) -> Distribution:
-    if build := package.build:
-        return Distribution(version=package.version, requires=build.requires, extras=build.extras)
-    return read_wheel(fetcher.fetch(package.name, package.origin))[1]
+State = tuple[Environment, Standing]
 
 
 @dataclass(frozen=True)
@@ -36,213 +37,161 @@ class PipSection:
     step: PipStep
     fetcher: Fetcher
     environment: Environment
-    earlier: list[Wanted]
-    """What earlier steps asked for. It still holds, unless this step names the package again."""
+    earlier: Standing
     pins: dict[str, LockedPackage]
     upgrades: frozenset[str]
     run_job: RunJob
+    _extras: list[Wanted] = field(default_factory=list)
+    """Extras that are in use, and that uv would drop in an upgrade or under an override."""
+    _sources: dict[Origin, LockedPackage] = field(default_factory=dict)
+    """The source releases that uv has chosen so far, with what their backends said."""
 
     def lock(self) -> Section:
-        pip_request = self.step.request
-        for wanted in [*self._wanted, *filter(self._applies, pip_request.overrides)]:
-            self._refuse_replacing(wanted)
-        settled, asked = self._settle()
-        named = {*settled, *self._overrides, *(wanted.name for wanted in self._wanted)}
-        limits = [
-            *pip_request.constraints,
-            *(each for each in self.earlier if each.name not in named),
-        ]
-        limits = [each for each in limits if each.specifier and self._applies(each)]
-        problem = Problem(
-            self.environment,
-            [wanted.named(name) + wanted.specifier for name, wanted in asked],
-            constraints=[f"{each.name}{each.specifier}" for each in limits],
-            given={name: self._offer(package) for name, package in settled.items()},
-            options=self._options
-            + self._only_binary
-            + ([] if self.step.dependencies else ["--no-deps"]),
-            keeps_cuda=self.environment.has_cuda and not self._asks_for_cpu,
-            overrides=self._overrides,
+        while True:
+            problem, solution = self._solve()
+            if self._read_sources(solution):
+                continue
+            chosen = [self._sources.get(p.origin, p) for p in self._resolver.download(solution)]
+            added = sorted([*chosen, *self._settled.packages.values()], key=lambda p: p.name)
+            later = self.environment.changed(
+                {p.name: distribution_of(p, self.fetcher) for p in added}
+            )
+            later = later.with_extras([*self.earlier.requirements, *problem.requirements])
+            if not self._ask_for_extras(later):
+                return self._section(problem, solution, added, later)
+
+    def preview(self) -> State:
+        """Roughly the state after this step, with no download. Raises Conflicts as `lock` does."""
+        return self._outline(*self._solve())
+
+    def once_cured(self, conflicts: Conflicts) -> State | None:
+        """Roughly the state after this step if the advice is followed, if that can be told."""
+        return conflicts.nearest and self._outline(*conflicts.nearest)
+
+    @cached_property
+    def _project(self) -> LockedPackage | None:
+        if not (wanted := self.step.request.project):
+            return None
+        source = Source(self.fetcher, self.step, wanted.text, self.fetcher.locate(wanted), False)
+        project = lock_source(source, self.environment, [], self.run_job)
+        assert project.build, "a folder is a source package"
+        known = list(map(canonicalize_name, project.build.extras))
+        for extra in sorted(wanted.extras):
+            if canonicalize_name(extra) not in known:
+                cause = f"The project has no extra `{extra}`."
+                raise BadInput(cause, suggest(extra, known), where=wanted.where.at("extras"))
+        if not with_metadata(self.step.request, project).wanted:
+            raise nothing_to_install(wanted.text, wanted.where)
+        return project
+
+    @cached_property
+    def _demands(self) -> Demands:
+        request = with_metadata(self.step.request, self._project)
+        return Demands(self.step, request, self.environment, self.earlier)
+
+    @cached_property
+    def _resolver(self) -> Resolver:
+        resolver = Resolver(self.fetcher, self.pins, self.upgrades)
+        for pin in self.pins.values():
+            if pin.origin.kind == "index" and pin.build and not pin.build.options:
+                found = distribution_of(pin, self.fetcher)
+                resolver.describe(pin.name, pin.version, str(pin.origin.file), found)
+        return resolver
+
+    @cached_property
+    def _settled(self) -> Settled:
+        return Settled(self._demands, self._resolver, self.run_job)
+
+    @cached_property
+    def _wanted(self) -> list[Wanted]:
+        """What the step asks for, each with its package's name."""
+        self._demands.check()
+        return self._settled.add_wanted()
+
+    def _solve(self) -> tuple[Problem, Solution]:
+        requirements = [*self._wanted, *self._settled.dependencies, *self._extras]
+        given = {
+            name: without_urls(distribution_of(package, self.fetcher))
+            for name, package in self._settled.packages.items()
+        }
+        problem = self._demands.problem(requirements, given)
+        solution = Newest(self._resolver, problem, self._wanted).solve()
+        if source := next(filter(None, map(self._demands.source_of, solution.new)), None):
+            self._settled.add(source)
+            return self._solve()
+        if "--prefer-binary" in self.step.request.switches:
+            return self._with_more_wheels(problem, solution)
+        return problem, solution
+
+    def _with_more_wheels(self, problem: Problem, solution: Solution) -> tuple[Problem, Solution]:
+        """An older wheel in place of a newer source release, wherever one fits."""
+        for name, choice in solution.new.items():
+            if not choice.url.endswith(".whl") and "wheel" in problem.formats(name):
+                stricter = replace(problem, only_binary=[*problem.only_binary, name])
+                with suppress(Unsolvable):
+                    problem, solution = stricter, self._resolver.solve(stricter)
+        return problem, solution
+
+    def _read_sources(self, solution: Solution) -> bool:
+        """Ask the chosen source releases' backends, in the image. Return whether any was new."""
+        resolver, has_news = self._resolver, False
+        for name, choice in solution.new.items():
+            if not choice.url.endswith(".whl"):
+                origin = resolver.lock(name, choice).origin
+                if origin not in self._sources:
+                    self._sources[origin] = self._settled.lock_source(name, origin)
+                has_news |= not resolver.is_described(name, choice)
+                found = distribution_of(self._sources[origin], self.fetcher)
+                resolver.describe(name, choice.version, str(origin.file), found)
+        return has_news
+
+    def _ask_for_extras(self, later: Environment) -> bool:
+        """Ask for the extras in use that lack a package. Return whether there were new ones."""
+        if not self.step.dependencies:
+            return False
+        now, count = self.environment, len(self._extras)
+        forced = {each.name for each in self._demands.overrides}
+        for name, extras in later.extras.items():
+            known = now.unmet(name) if later.installed[name] is now.installed.get(name) else []
+            lacking = {name_of(need) for need in later.unmet(name) if need not in known} - forced
+            wanted = Wanted(name, self.step.where, name, frozenset(extras))
+            if lacking and wanted not in self._extras:
+                self._extras.append(wanted)
+        return len(self._extras) > count
+
+    def _outline(self, problem: Problem, solution: Solution) -> State:
+        new = solution.new
+        found = map_in_parallel(
+            lambda name: self._resolver.metadata(name, new[name]), list(new), PARALLEL_DOWNLOADS
         )
-        bounds = [each for each in (*self._wanted, *limits) if each.name not in self._overrides]
-        bounds += filter(self._applies, pip_request.overrides)
-        newest = Newest(self._resolver, problem, self._wanted, bounds)
-        solution = newest.solve()
-        added = [
-            package
-            if package.origin.is_wheel
-            else self._lock_source(package.name, package.origin, False)
-            for package in self._resolver.download(solution, self.environment.target)
-        ]
-        added = sorted([*added, *settled.values()], key=lambda package: package.name)
+        later = problem.environment.changed({**dict(zip(new, found, strict=True)), **problem.given})
+        standing = self.earlier.after(later, self._wanted, self._demands.overrides)
+        return later.with_extras(standing.requirements), standing
+
+    def _section(
+        self, problem: Problem, solution: Solution, added: list[LockedPackage], later: Environment
+    ) -> Section:
+        now, demands = self.environment, self._demands
         for package in added:
-            self._check_hashes(package)
-        later = self.environment.changed({p.name: distribution_of(p, self.fetcher) for p in added})
+            check_hashes(package, [*self._wanted, *demands.constraints], self.fetcher)
         if problem.keeps_cuda and "torch" in solution.new and not later.has_cuda:
             guard = loses_cuda("torch", solution.new["torch"].version)
             raise BadInput(f"This step {guard.cause}", guard.fix, where=self.step.where)
         # Two packages cannot provide one module, so the vendor's is removed.
-        displaced = {self.environment.provider(p.name) for p in added} - {p.name for p in added}
+        displaced = {now.provider(p.name) for p in added} - {p.name for p in added}
+        asked = {later.provider(str(each.name)) for each in self._wanted}
+        forced = {*self.earlier.overridden, *problem.overridden}
         return Section(
-            requested=[without_credentials(wanted.text) for wanted in pip_request.wanted],
+            requested=[without_credentials(wanted.text) for wanted in demands.request.wanted],
             added=[self._noting_replacement(package) for package in added],
             removed=sorted(displaced),
             relies_on=solution.relies_on,
-            asked=sorted({later.provider(name) for name, each in asked if each in self._wanted}),
-            held_back=newest.held_back(solution, later),
-            overrides=[line for lines in self._overrides.values() for line in lines] or None,
-            overridden=overridden(self._overrides, self.environment, later) or None,
+            asked=sorted(asked & later.installed.keys()),
+            held_back=Newest(self._resolver, problem, self._wanted).held_back(solution, later),
+            overrides=[each.text for each in demands.overrides] or None,
+            overridden=overridden(forced, now, later) or None,
+            project=self._project,
         )
-
-    @property
-    def _asks_for_cpu(self) -> bool:
-        """Only the step can ask for a CPU build. A parent or this machine's indexes cannot."""
-        pip_request = self.step.request
-        versions = [each.specifier for each in (*self._wanted, *self._constraints)]
-        places = [pip_request.index or "", *pip_request.extra_indexes, *pip_request.find_links]
-        return any("+cpu" in text for text in versions) or any(
-            "cpu" in urlsplit(url).path.split("/") for url in places
-        )
-
-    @cached_property
-    def _wanted(self) -> list[Wanted]:
-        return list(filter(self._applies, self.step.request.wanted))
-
-    @cached_property
-    def _constraints(self) -> list[Wanted]:
-        return list(filter(self._applies, self.step.request.constraints))
-
-    @cached_property
-    def _overrides(self) -> dict[str, list[str]]:
-        """One whose marker does not hold takes its package out of every requirement."""
-        found: dict[str, list[str]] = {}
-        for each in self.step.request.overrides:
-            # A project's word on a protected package is that any version will do.
-            line = str(each.name) if self._yields(each) else each.text
-            found.setdefault(str(each.name), []).append(line)
-        return found
-
-    @property
-    def _only_binary(self) -> list[str]:
-        return [f"--only-binary={name}" for name in self.step.request.only_binary]
-
-    @cached_property
-    def _resolver(self) -> Resolver:
-        return Resolver(self.fetcher, self.pins, self.upgrades)
-
-    @property
-    def _options(self) -> list[str]:
-        return ["--prerelease=allow"] if self.step.request.prereleases else []
-
-    def _applies(self, wanted: Wanted) -> bool:
-        return self.environment.target.applies(wanted.marker) and not self._yields(wanted)
-
-    def _yields(self, wanted: Wanted) -> bool:
-        return wanted.yields_to_base and self.environment.is_protected(wanted.name or "")
-
-    def _settle(self) -> tuple[dict[str, LockedPackage], list[tuple[str, Wanted]]]:
-        """Lock what uv cannot choose or inspect. Return it, and each requirement with its name."""
-        settled: dict[str, LockedPackage] = {}
-        requirements = []
-        pending = list(self._wanted)
-        for wanted in pending:
-            named_here = wanted in self._wanted
-            if wanted.name in settled and not named_here:
-                continue
-            name = wanted.name or ""
-            builds = named_here and self.step.builds(wanted.name)
-            if wanted.address or builds:
-                package = self._lock_directly(wanted, builds)
-                self._refuse_replacing(wanted, name := package.name)
-                settled[name] = package
-                pending += self._dependencies_by_url(package, wanted)
-            requirements.append((name, wanted))
-        return settled, requirements
-
-    def _lock_directly(self, wanted: Wanted, takes_options: bool) -> LockedPackage:
-        origin = self._origin(wanted)
-        label = wanted.name or wanted.text
-        if origin.is_wheel:
-            name, found = read_wheel(self.fetcher.fetch(label, origin))
-            package = LockedPackage(name=name, version=found.version, origin=origin)
-            self._check_platform(origin.file or "", wanted)
-        else:
-            package = self._lock_source(label, origin, takes_options)
-        if wanted.name not in (None, package.name):
-            cause = f"{wanted.address} holds {package.name}, not {wanted.name}."
-            raise BadInput(cause, "Correct the name.", where=wanted.where)
-        return package
-
-    def _origin(self, wanted: Wanted) -> Origin:
-        if not wanted.address:
-            limits = [c for c in self._constraints if c.name == wanted.name]
-            problem = Problem(
-                Environment(self.environment.target),
-                [f"{each.name}{each.specifier}" for each in (wanted, *limits)],
-                options=[*self._options, "--no-deps", "--no-binary=:all:"],
-            )
-            return self._resolver.resolve(problem, [wanted])[0].origin
-        pinned = (pin.origin for pin in self.pins.values() if pin.origin.address == wanted.address)
-        return (not wanted.path and next(pinned, None)) or self.fetcher.locate(wanted)
-
-    def _lock_source(self, name: str, origin: Origin, takes_options: bool) -> LockedPackage:
-        source = Source(self.fetcher, self.step, name, origin, takes_options)
-        return lock_source(source, self.environment, list(self.pins.values()), self.run_job)
-
-    def _dependencies_by_url(self, package: LockedPackage, wanted: Wanted) -> list[Wanted]:
-        needed = [
-            str(requirement).partition(" ;")[0]
-            for requirement in requirements_of(distribution_of(package, self.fetcher))
-            if requirement.url
-            and self.step.dependencies
-            and self.environment.target.applies(requirement.marker, wanted.extras)
-        ]
-        named = {each.name for each in self._wanted}
-        parsed = (parse_wanted(text, wanted.where) for text in needed)
-        needs = [each for each in parsed if each.name not in named]
-        for need in needs:
-            if "${" in (need.url or ""):
-                raise BadInput(
-                    f"{package.name} depends on {need.text}, and only a spec may read variables.",
-                    f"If you trust that address, name it in this step as `{need.name} @ URL`.",
-                    where=wanted.where,
-                )
-        return needs
-
-    def _offer(self, package: LockedPackage) -> Distribution:
-        found = distribution_of(package, self.fetcher)
-        return found.model_copy(update={"requires": list(map(without_url, requirements_of(found)))})
-
-    def _refuse_replacing(self, wanted: Wanted, name: str | None = None) -> None:
-        name = name or wanted.name or ""
-        if self.environment.is_protected(name):
-            fits = self.environment.satisfies(Requirement(f"{name}{wanted.specifier}"))
-            builds = self.step.builds(name) and wanted in self._wanted
-            if wanted.address or builds or not fits:
-                asker = f"This step asks for {wanted.text}"
-                raise would_replace(asker, name, self.environment, wanted.where)
-
-    def _check_platform(self, wheel: str, wanted: Wanted) -> None:
-        target = self.environment.target
-        if target.rank(wheel) is None:
-            raise BadInput(
-                f"{wheel} does not run on Python {target.python} on {target.platform}.",
-                "Name a wheel that does, or limit the step with `only`.",
-                where=wanted.where,
-            )
-
-    def _check_hashes(self, package: LockedPackage) -> None:
-        origin = package.origin
-        for wanted in [*self._wanted, *self._constraints]:
-            is_it = wanted.name == package.name or (
-                origin.address and wanted.address == origin.address
-            )
-            if is_it and wanted.hashes and origin.sha256 not in wanted.hashes:
-                raise Failed(
-                    f"{origin.file} has the SHA-256 {origin.sha256}, which is not listed here.",
-                    "If you trust the file, add its hash.",
-                    where=wanted.where,
-                )
 
     def _noting_replacement(self, package: LockedPackage) -> LockedPackage:
         before = self.environment.installed.get(self.environment.provider(package.name))

@@ -1,15 +1,22 @@
-"""The files that the indexes offer for one package, and which of them pip would take."""
+"""The files that the indexes may supply for one package, and which of them pip would take."""
 
-from collections.abc import Callable, Collection, Iterable
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 from packaging.utils import parse_sdist_filename, parse_wheel_filename
 from packaging.version import Version
 from unearth.link import Link
 
+from torchkiln.credentials import without_userinfo
+from torchkiln.lock.index_client import listed_sha256
+from torchkiln.lock.suppliers import Supply
 from torchkiln.lock.target import Target
+
+Format = Literal["wheel", "source"]
 
 
 @dataclass(frozen=True)
@@ -20,57 +27,117 @@ class File:
 
     @property
     def sha256(self) -> str | None:
-        return self.link.hash_option.get("sha256", [None])[0] if self.link.hash_option else None
+        return listed_sha256(self.link)
+
+    @property
+    def format(self) -> Format:
+        return "wheel" if self.link.is_wheel else "source"
 
 
 @dataclass(frozen=True)
 class ProjectFiles:
-    """The files of all indexes together, except yanked ones."""
-
     project: str
-    links_of: Callable[[str], Iterable[Link]]
+    read_supply: Callable[[], Supply]
     target: Target
+    formats: Collection[Format]
+
+    @cached_property
+    def supply(self) -> Supply:
+        """Read when first needed: a popular project's page lists thousands of files."""
+        return self.read_supply()
 
     @cached_property
     def files(self) -> list[File]:
-        """Read when first needed: a popular project's page lists thousands."""
-        files = []
-        for link in (each for each in self.links_of(self.project) if not each.is_yanked):
-            with suppress(ValueError):  # a folder of wheels may hold anything
-                if link.is_wheel:
-                    name, version, build, _ = parse_wheel_filename(link.filename)
-                else:
-                    (name, version), build = parse_sdist_filename(link.filename), ()
-                if name == self.project:
-                    files.append(File(version, link, build))
-        return files
+        """All but the yanked ones, which only an exact pin takes."""
+        return [file for file in self._with_yanked if not file.link.is_yanked]
 
     @property
     def versions(self) -> set[Version]:
         return {file.version for file in self.files}
+
+    @property
+    def all_versions(self) -> set[Version]:
+        """Also those of the indexes that may not supply the package."""
+        return self.versions | {file.version for file in self._parse(self.supply.others)}
 
     @cached_property
     def usable(self) -> set[Version]:
         return {file.version for file in self.files if self._runs_here(file)}
 
     @property
+    def usable_if_pinned(self) -> set[Version]:
+        return {file.version for file in self._with_yanked if self._runs_here(file)}
+
+    @property
     def for_another_python(self) -> set[Version]:
         fitting = (f for f in self.files if self.target.has_python(f.link.requires_python))
         return self.versions - {file.version for file in fitting}
 
+    @property
+    def has_wheels(self) -> bool:
+        return any(file.link.is_wheel and self._runs_here(file) for file in self.files)
+
     def requires_python(self, version: Version) -> str | None:
         return next((f.link.requires_python for f in self.files if f.version == version), None)
 
-    def best_wheel(self, version: Version, hashes: Collection[str], usual: str) -> File | None:
+    def best_file(self, version: Version, hashes: Collection[str], usual: str) -> File | None:
         """A file with one of `hashes` comes first. Among equals, the `usual` address stays."""
 
         def sort_key(file: File) -> tuple[object, ...]:
-            url, rank = file.link.url_without_fragment, self.target.rank(file.link.filename)
-            return file.sha256 in hashes, -(rank or 0), file.build, url == usual
+            link, rank = file.link, self.target.rank(file.link.filename) or 0
+            is_usual = link.url_without_fragment == usual
+            return (
+                file.sha256 in hashes,
+                not link.is_yanked,
+                link.is_wheel,
+                -rank,
+                file.build,
+                is_usual,
+            )
 
-        wheels = (file for file in self.files if file.version == version and file.link.is_wheel)
-        return max(filter(self._runs_here, wheels), key=sort_key, default=None)
+        files = (file for file in self._with_yanked if file.version == version)
+        return max(filter(self._runs_here, files), key=sort_key, default=None)
+
+    def why_not(self, version: Version) -> tuple[str, str]:
+        """Why a release that some index lists has no file to take, and the fix."""
+        files = [file for file in self._with_yanked if file.version == version]
+        target, name = self.target, self.project
+        if not files and self.supply.places:
+            places = " or ".join(map(without_userinfo, self.supply.places))
+            return (
+                f"{name} may come only from {places}, which lacks that release. Another index "
+                "has it, and anyone may publish a package of that name there.",
+                f"Publish it on your index. If you trust the other, write `{name} @ URL`.",
+            )
+        if not files:
+            cause = "Only the index of an earlier step has that release."
+            return cause, "Name that index in this step too."
+        if version in self.for_another_python:
+            needs = self.requires_python(version)
+            cause = f"It is for Python {needs}, and the base has {target.python}."
+            return cause, "Choose a version that supports this Python, or another base."
+        if "wheel" not in self.formats:
+            return "It is not published as source.", "Choose a version that is, or take its wheel."
+        cause = f"It has no wheel for Python {target.python} on {target.platform}"
+        cause += ", and no source." if "source" in self.formats else ", and only wheels will do."
+        return cause, "Choose a version that has one, or another base."
+
+    @cached_property
+    def _with_yanked(self) -> list[File]:
+        return list(self._parse(self.supply.links))
+
+    def _parse(self, links: Iterable[Link]) -> Iterator[File]:
+        for link in links:
+            with suppress(ValueError):  # a folder of wheels may hold anything
+                if link.is_wheel:
+                    name, version, build, _ = parse_wheel_filename(link.filename)
+                else:
+                    as_usual = re.sub(r"\.(tgz|tar\.bz2|tar\.xz)$", ".tar.gz", link.filename)
+                    (name, version), build = parse_sdist_filename(as_usual), ()
+                if name == self.project:
+                    yield File(version, link, build)
 
     def _runs_here(self, file: File) -> bool:
-        fits = not file.link.is_wheel or self.target.rank(file.link.filename) is not None
-        return fits and self.target.has_python(file.link.requires_python)
+        if file.format not in self.formats or not self.target.has_python(file.link.requires_python):
+            return False
+        return not file.link.is_wheel or self.target.rank(file.link.filename) is not None

@@ -1,159 +1,236 @@
 """Resolves requirements against an environment, adding constraints until no guard rejects it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from packaging.version import Version
 
-from torchkiln.errors import BadInput
+from torchkiln.files import file_name
 from torchkiln.formats.inventory import Distribution
 from torchkiln.formats.lock import LockedPackage, Origin
 from torchkiln.jobs import map_in_parallel
 from torchkiln.lock import guards, torch_floor
-from torchkiln.lock.conflicts import explain
+from torchkiln.lock.environment import without_urls
 from torchkiln.lock.fetcher import PARALLEL_DOWNLOADS, Fetcher
-from torchkiln.lock.guards import Guards
+from torchkiln.lock.guards import Guard, Guards
 from torchkiln.lock.project_files import ProjectFiles
-from torchkiln.lock.target import Target
-from torchkiln.lock.uv import ChosenFile, NoSolution, Problem, solve
+from torchkiln.lock.remote_wheel import read_remote_wheel
+from torchkiln.lock.suppliers import source_index, supply_of
+from torchkiln.lock.uv import ChosenFile, NeedsBuild, NoSolution, Problem, solve
 from torchkiln.lock.wheels import read_wheel, requires_python
 from torchkiln.paths import Home
-from torchkiln.spec.wanted import Wanted
 
 
 @dataclass(frozen=True)
 class Solution:
     new: dict[str, ChosenFile]
     relies_on: dict[str, str]
+    broken_guards: list[Guard] = field(default_factory=list)
+    """Those that the problem's `unguarded` let it break."""
 
     @property
     def versions(self) -> dict[str, str]:
         return self.relies_on | {name: choice.version for name, choice in self.new.items()}
 
 
+class Unsolvable(Exception):
+    def __init__(self, explanation: str, guards: list[Guard]):
+        self.explanation, self.guards = explanation, guards
+
+
 @dataclass(frozen=True)
 class Resolver:
+    """It takes a source package to need nothing, until `describe` says what its backend gave."""
+
     fetcher: Fetcher
     pins: Mapping[str, LockedPackage]
     """From the lock that is being renewed. They are kept where they still fit."""
     upgrades: frozenset[str] = frozenset()
-    _listings: dict[tuple[str, Target], ProjectFiles] = field(default_factory=dict)
+    _listings: dict[object, ProjectFiles] = field(default_factory=dict)
+    _offers: dict[tuple[str, Version], Distribution] = field(default_factory=dict)
+    _described: dict[tuple[str, Version], str] = field(default_factory=dict)
+    """For an offer that is not a placeholder, the name of the file that it was read from."""
 
-    def resolve(self, problem: Problem, wanted: Sequence[Wanted] = ()) -> list[LockedPackage]:
-        return self.download(self.solve(problem, wanted), problem.environment.target)
-
-    def solve(self, problem: Problem, wanted: Sequence[Wanted] = ()) -> Solution:
-        environment, where = problem.environment, self.fetcher.pip_request.where
+    def solve(self, problem: Problem) -> Solution:
+        environment = problem.environment
         pins = {name: package.version for name, package in self.pins.items()}
         preferences = {**pins, **dict.fromkeys(self.upgrades, ""), **problem.preferences}
         problem = replace(problem, preferences=preferences)
+        self._offer_sources(problem)
         applied: Guards = {}
         while True:
             try:
-                solution = self._ask_uv(problem, wanted)
+                solution, limits = self._ask_uv(problem)
             except NoSolution as error:
-                raise explain(str(error), wanted, environment, applied, where) from None
-            outline = self._outline(solution, environment.target)
-            later = environment.changed({**outline, **problem.given})
-            holds = guards.keep_dependents_working(environment, later, problem.overrides)
-            limits = guards.keep_torch_on(environment, later) | self._unfit(solution, problem)
+                raise Unsolvable(str(error), list(applied.values())) from None
+            later = environment.changed({**self._outline(solution), **problem.given})
+            holds = guards.keep_dependents_working(environment, later, problem.overridden)
+            limits |= guards.keep_torch_on(environment, later) | self._unfit(solution, problem)
+            broken = [guard for guard in limits.values() if guard.package in problem.unguarded]
+            limits = {text: guard for text, guard in limits.items() if guard not in broken}
             if not (holds or limits):
-                return solution
-            for restriction, guard in (holds | limits).items():
-                if restriction in applied:  # uv could not satisfy this constraint
-                    raise BadInput(f"This step {guard.cause}", guard.fix, where=where)
+                return replace(solution, broken_guards=broken)
+            if repeated := [text for text in holds | limits if text in applied]:
+                # uv cannot keep to it, as for a package that is settled, or under --no-deps.
+                explanation = " ".join(f"{text} {applied[text].cause}" for text in repeated)
+                raise Unsolvable(explanation, list(applied.values()))
             applied |= holds | limits
-            problem = replace(
-                problem,
-                requirements=[*problem.requirements, *holds],
-                constraints=[*problem.constraints, *limits],
-            )
+            holding, limiting = [*problem.holds, *holds], [*problem.limits, *limits]
+            problem = replace(problem, holds=holding, limits=limiting)
 
-    def download(self, solution: Solution, target: Target) -> list[LockedPackage]:
-        return map_in_parallel(
-            lambda pair: self._lock(target, *pair), list(solution.new.items()), PARALLEL_DOWNLOADS
+    def download(self, solution: Solution) -> list[LockedPackage]:
+        pairs = list(solution.new.items())
+        return map_in_parallel(lambda pair: self.lock(*pair), pairs, PARALLEL_DOWNLOADS)
+
+    def lock(self, name: str, choice: ChosenFile) -> LockedPackage:
+        pin = self.pins.get(name)
+        if pin and choice == _as_chosen(pin):
+            return LockedPackage(name=name, version=pin.version, origin=pin.origin)
+        where = self.fetcher.pip_request.where
+        path = self.fetcher.downloader.download(choice.url, choice.sha256, where)
+        origin = Origin(file=path.name, sha256=path.parent.name)
+        return LockedPackage(name=name, version=choice.version, origin=origin)
+
+    def listing(self, name: str, problem: Problem) -> ProjectFiles:
+        target, hashes, formats = (
+            problem.environment.target,
+            problem.hashes(name),
+            problem.formats(name),
         )
+        supply = partial(supply_of, name, self.fetcher, target, hashes)
+        key = (name, target, frozenset(hashes), frozenset(formats))
+        return self._listings.setdefault(key, ProjectFiles(name, supply, target, formats))
 
-    def listing(self, name: str, target: Target) -> ProjectFiles:
-        listing = ProjectFiles(name, self.fetcher.client.links, target)
-        return self._listings.setdefault((name, target), listing)
+    def describe(self, name: str, version: str, file: str, found: Distribution) -> None:
+        """Tell uv what a release needs, in place of what it would read or assume."""
+        offer = without_urls(found).model_copy(update={"version": version})
+        self._offers[name, Version(version)] = offer
+        self._described[name, Version(version)] = file
 
-    def _ask_uv(self, problem: Problem, wanted: Sequence[Wanted]) -> Solution:
+    def is_described(self, name: str, choice: ChosenFile) -> bool:
+        return self._described.get((name, Version(choice.version))) == file_name(choice.url)
+
+    def metadata(self, name: str, choice: ChosenFile) -> Distribution:
+        """What a chosen file needs, as far as that is known without a build."""
+        if self.is_described(name, choice):
+            return self._offers[name, Version(choice.version)]
+        if not choice.url.endswith(".whl"):
+            return Distribution(version=choice.version)
+        if (pin := self.pins.get(name)) and choice == _as_chosen(pin):
+            return read_wheel(self._file(name, choice))[1]
+        return read_remote_wheel(self.fetcher, choice.url, choice.sha256)
+
+    def _offer_sources(self, problem: Problem) -> None:
+        """uv is not told of an index that is for some packages only, but of their versions."""
+        environment = problem.environment
+        for name in {str(each.name) for each in self.fetcher.client.configured.sources}:
+            is_open = name not in problem.given and not environment.is_protected(name)
+            if is_open and source_index(name, self.fetcher, environment.target):
+                for version in self.listing(name, problem).usable:
+                    self._offers.setdefault((name, version), Distribution(version=str(version)))
+
+    def _ask_uv(self, problem: Problem) -> tuple[Solution, Guards]:
+        """A solution with the files that pip would take, and a guard for each that has none."""
         client, environment = self.fetcher.client, problem.environment
-        asked = [each.name for each in wanted if each.name and not each.address]
+        asked = [str(each.name) for each in problem.requirements if each.name not in problem.given]
         map_in_parallel(client.links, asked, PARALLEL_DOWNLOADS)
-        indexes = client.indexes
-        choices = solve(problem, indexes, Home(self.fetcher.settings.home).uv_cache)
-        chosen = {name: choice for name, choice in choices.items() if name not in problem.given}
-        kept = {n for n, each in chosen.items() if Version(each.version) == environment.version(n)}
-        new = {name: choice for name, choice in chosen.items() if name not in kept}
-        unlocked = [n for n in new if not self._keeps_wheel(n, new[n], environment.target)]
-        map_in_parallel(client.links, unlocked, PARALLEL_DOWNLOADS)
-        if client.indexes != indexes:  # an index asked for a login that uv did not have
-            return self._ask_uv(problem, wanted)
-        return Solution(
-            new | {n: self._as_pip_would(n, new[n], problem, wanted) for n in unlocked},
+        while True:
+            indexes, told = client.indexes, dict(self._described)
+            try:
+                choices = solve(
+                    problem, self._offers, indexes, Home(self.fetcher.settings.home).uv_cache
+                )
+            except NeedsBuild as source:
+                if (key := (source.name, source.version)) in self._offers:
+                    raise NoSolution(f"{source.name}=={source.version} cannot be read.") from None
+                self._offers[key] = Distribution(version=str(source.version))
+                continue
+            chosen = {name: choice for name, choice in choices.items() if name not in problem.given}
+            kept = [
+                n for n, each in chosen.items() if Version(each.version) == environment.version(n)
+            ]
+            new = [(name, choice) for name, choice in chosen.items() if name not in kept]
+            files = map_in_parallel(
+                lambda pair: self._choose(problem, *pair), new, PARALLEL_DOWNLOADS
+            )
+            # An index may have asked for a login that uv did not have.
+            if (client.indexes, self._described) == (indexes, told):
+                break
+        limits: Guards = {}
+        for name, choice in (pair for pair, file in zip(new, files, strict=True) if not file):
+            listing, installed = self.listing(name, problem), environment.version(name)
+            limits |= guards.has_a_file(name, Version(choice.version), listing, installed)
+        solution = Solution(
+            {name: file for (name, _), file in zip(new, files, strict=True) if file},
             {n: environment.installed[n].version for n in sorted(map(environment.provider, kept))},
         )
+        return solution, limits
 
-    def _keeps_wheel(self, name: str, choice: ChosenFile, target: Target) -> bool:
-        """Whether the lock names the file already, so that no index has a say in it."""
-        pin = self.pins.get(name)
-        return bool(pin and pin.origin.is_wheel and _still_fits(pin, choice, target))
-
-    def _as_pip_would(
-        self, name: str, choice: ChosenFile, problem: Problem, wanted: Sequence[Wanted]
-    ) -> ChosenFile:
+    def _choose(self, problem: Problem, name: str, choice: ChosenFile) -> ChosenFile | None:
         """uv takes a version's files from one index, and pip the best of them all."""
-        hashes = {digest for each in wanted if each.name == name for digest in each.hashes}
-        listing = self.listing(name, problem.environment.target)
-        best = listing.best_wheel(Version(choice.version), hashes, choice.url)
-        if not best or "--no-binary=:all:" in problem.options:
-            return choice
-        return ChosenFile(choice.version, best.link.url_without_fragment, best.sha256)
+        version, listing = Version(choice.version), self.listing(name, problem)
+        is_kept = self._keeps_pin(problem, name, choice)
+        if is_kept and self.pins[name].origin.is_wheel:
+            file = _as_chosen(self.pins[name])
+        elif best := listing.best_file(version, problem.hashes(name), choice.url):
+            file = ChosenFile(choice.version, best.link.url_without_fragment, best.sha256)
+            if is_kept and not best.link.is_wheel:
+                file = _as_chosen(self.pins[name])
+        else:
+            return _as_chosen(self.pins[name]) if is_kept else None
+        is_looked_up = not is_kept or self.fetcher.client.configured.is_declared
+        may_be_misread = (name, version) in self._offers or (is_looked_up and listing.supply.others)
+        is_unread = file.url.endswith(".whl") and not self.is_described(name, file)
+        if may_be_misread and is_unread and problem.dependencies:
+            self.describe(name, file.version, file_name(file.url), self.metadata(name, file))
+        return file
+
+    def _keeps_pin(self, problem: Problem, name: str, choice: ChosenFile) -> bool:
+        """Whether the lock's file is still usable, even if the base has changed."""
+        pin = self.pins.get(name)
+        if not pin or (Version(pin.version), pin.origin.kind) != (Version(choice.version), "index"):
+            return False
+        origin, hashes = pin.origin, {each for each in problem.hashes(name) if ":" not in each}
+        if ("wheel" if origin.is_wheel else "source") not in problem.formats(name):
+            return False
+        if origin.is_wheel and problem.environment.target.rank(origin.file or "") is None:
+            return False
+        if hashes or not self.fetcher.client.configured.is_declared:
+            return not hashes or origin.sha256 in hashes
+        supply, where = self.listing(name, problem).supply, self.fetcher.pip_request.where
+        same = (link for link in supply.links if link.filename == origin.file)
+        sha256 = self.fetcher.downloader.sha256
+        return not supply.places or any(sha256(link, where) == origin.sha256 for link in same)
 
     def _unfit(self, solution: Solution, problem: Problem) -> Guards:
         def of(name: str, choice: ChosenFile) -> Guards:
-            target, version = problem.environment.target, Version(choice.version)
-            listing = self.listing(name, target)
+            version, listing = Version(choice.version), self.listing(name, problem)
             if problem.keeps_cuda and (found := guards.keep_cuda(name, version, listing)):
                 return found
-            is_kept = self._keeps_wheel(name, choice, target)
+            is_kept = name in self.pins and choice == _as_chosen(self.pins[name])
             needs = None if is_kept else listing.requires_python(version)
             if needs is None and choice.url.endswith(".whl"):  # a folder of wheels does not say
-                needs = requires_python(self._file(target, name, choice))
+                needs = requires_python(self._file(name, choice))
             return guards.fit_python(name, version, needs, listing)
 
         pairs = list(solution.new.items())
         found = map_in_parallel(lambda pair: of(*pair), pairs, PARALLEL_DOWNLOADS)
         return {restriction: guard for each in found for restriction, guard in each.items()}
 
-    def _outline(self, solution: Solution, target: Target) -> dict[str, Distribution]:
+    def _outline(self, solution: Solution) -> dict[str, Distribution]:
         """Enough of the new packages' metadata for the guards. Downloads at most one wheel."""
         outline = {name: Distribution(version=each.version) for name, each in solution.new.items()}
-        if (choice := solution.new.get(name := torch_floor.PACKAGE)) and choice.url.endswith(
-            ".whl"
-        ):
-            _, outline[name] = read_wheel(self._file(target, name, choice))
+        choice = solution.new.get(name := torch_floor.PACKAGE)
+        if choice and choice.url.endswith(".whl"):
+            _, outline[name] = read_wheel(self._file(name, choice))
         return outline
 
-    def _file(self, target: Target, name: str, choice: ChosenFile) -> Path:
-        return self.fetcher.fetch(name, self._lock(target, name, choice).origin)
-
-    def _lock(self, target: Target, name: str, choice: ChosenFile) -> LockedPackage:
-        pin = self.pins.get(name)
-        if pin and _still_fits(pin, choice, target):
-            return LockedPackage(name=name, version=pin.version, origin=pin.origin)
-        path = self.fetcher.downloader.download(
-            choice.url, choice.sha256, self.fetcher.pip_request.where
-        )
-        origin = Origin(file=path.name, sha256=path.parent.name)
-        return LockedPackage(name=name, version=choice.version, origin=origin)
+    def _file(self, name: str, choice: ChosenFile) -> Path:
+        return self.fetcher.fetch(name, self.lock(name, choice).origin)
 
 
-def _still_fits(pin: LockedPackage, choice: ChosenFile, target: Target) -> bool:
-    """Whether the locked file is still usable, even if the base has changed."""
-    origin, wants_wheel = pin.origin, choice.url.endswith(".whl")
-    same = (pin.version, origin.kind, origin.is_wheel) == (choice.version, "index", wants_wheel)
-    return same and (not wants_wheel or target.rank(origin.file or "") is not None)
+def _as_chosen(pin: LockedPackage) -> ChosenFile:
+    """A lock holds no address, so the file's name stands for one."""
+    return ChosenFile(pin.version, pin.origin.file or "", pin.origin.sha256)

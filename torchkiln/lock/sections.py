@@ -1,28 +1,31 @@
 """Locks a variant's steps in order, each against the base and all that came before it."""
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from torchkiln.errors import BadInput
-from torchkiln.formats.inventory import Inventory
+from torchkiln.errors import BadInput, Failed, KilnError, Several
+from torchkiln.formats.inventory import Distribution, Inventory
 from torchkiln.formats.lock import Lock, LockedBase, LockedPackage, Section
+from torchkiln.lock.check import LockCheck
+from torchkiln.lock.conflicts import Conflicts
 from torchkiln.lock.environment import Environment, name_of
 from torchkiln.lock.fetcher import Fetcher
 from torchkiln.lock.layers import LARGE_BYTES, group_wheels
-from torchkiln.lock.pip_section import PipSection, distribution_of
+from torchkiln.lock.pip_section import PipSection
 from torchkiln.lock.protection import linked_against
+from torchkiln.lock.settled import distribution_of
 from torchkiln.lock.side_effects import warn_of_side_effects
-from torchkiln.lock.sources import SourceJob
+from torchkiln.lock.sources import RunJob, SourceJob
+from torchkiln.lock.standing import Standing
 from torchkiln.lock.target import Target
-from torchkiln.spec.requirements import PipRequest
 from torchkiln.spec.settings import Settings
 from torchkiln.spec.steps.pip import PipStep
 from torchkiln.spec.steps.step import LockedStep
 from torchkiln.spec.steps.uninstall import UninstallStep
 from torchkiln.spec.variant import Variant, names_package
-from torchkiln.spec.wanted import Wanted
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,8 @@ class Renewal:
     pins: dict[str, LockedPackage]
     upgrades: frozenset[str] = frozenset()
     layers: Sequence[list[str]] = ()
+    built_on: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    """For each package that is built with options, the versions that its backend saw."""
 
     @classmethod
     def of(cls, old: Lock | None, base: LockedBase, upgrades: Collection[str]) -> "Renewal":
@@ -44,7 +49,23 @@ class Renewal:
             if package.name not in upgrades
         }
         layers = [group for each in (old.sections if old else []) for group in each.layers or ()]
-        return cls(pins, frozenset(upgrades), layers)
+        built_on = {
+            package.name: old.packages_before(position)
+            for position, section in enumerate(old.sections if old else [])
+            for package in section.added
+            if old and package.build and package.build.options
+        }
+        return cls(pins, frozenset(upgrades), layers, built_on)
+
+    def pins_at(self, environment: Environment) -> dict[str, LockedPackage]:
+        """A build with options may take its requirements from the packages that it finds."""
+        versions = {name: found.version for name, found in environment.installed.items()}
+        return {
+            name: pin
+            if self.built_on.get(name, versions) == versions
+            else pin.model_copy(update={"build": None})
+            for name, pin in self.pins.items()
+        }
 
 
 def lock_sections(
@@ -58,57 +79,120 @@ def lock_sections(
     report: Callable[[str], None],
     room: int,
 ) -> list[Section]:
-    """`inherited` are the ancestors' sections. `run_job` is also given all sections so far.
+    """The variant's own sections, which follow the `inherited` ones of its ancestors.
 
-    `room` is how many layers the image could add if each step made one.
+    `run_job` is also given all sections so far. `room` is how many layers the image could add if
+    each step made one.
     """
+    if not variant.locked_steps:
+        return []
     environment = Environment(
         Target(inventory.python, inventory.glibc, base.platform),
         inventory.distributions,
         protected=[name for name in base.protected if not variant.may_replace(name)],
         replaceable=[name for name in base.protected if variant.may_replace(name)],
-    )
+    ).with_extras([])
     steps = [step for each in variant.lineage for step in each.locked_steps]
     sections: list[Section] = []
-    earlier: list[Wanted] = []
-    for step in steps if variant.locked_steps else []:
-        is_own = len(sections) >= len(inherited)
+    metadata: list[dict[str, Distribution]] = []
+    standing = Standing()
+
+    def locking(step: PipStep, now: Environment, earlier: Standing, run: RunJob) -> PipSection:
+        pins, fetcher = renewal.pins_at(now), Fetcher.of(settings, variant, step)
+        return PipSection(step, fetcher, now, earlier, pins, renewal.upgrades, run)
+
+    for position, step in enumerate(steps):
+        is_own = position >= len(inherited)
         if not is_own:
-            section = inherited[len(sections)]
+            section = inherited[position]
         elif isinstance(step, UninstallStep):
             section = _uninstall_section(step, environment)
         else:
             assert isinstance(step, PipStep), "the other locked kind"
             report(f"{step.where}: resolving")
-            section = PipSection(
-                step,
-                Fetcher(settings, step.request),
-                environment,
-                earlier,
-                renewal.pins,
-                renewal.upgrades,
-                partial(run_job, list(sections)),
-            ).lock()
-            sizes = _wheel_sizes(section, Fetcher(settings, step.request))
+            pip = locking(step, environment, standing, partial(run_job, list(sections)))
+            try:
+                section = pip.lock()
+            except Conflicts as conflicts:
+                raise _with_later_conflicts(
+                    conflicts, pip, steps[position + 1 :], locking
+                ) from None
+            _check_files(LockCheck(variant, base, []), pip, section)
+            sizes = _wheel_sizes(section, pip.fetcher)
             layers = group_wheels(sizes, section.named, renewal.layers, room)
             section = section.model_copy(update={"layers": layers})
         room -= len(section.groups[1:])
-        later = _after(step, section, environment, settings)
+        metadata.append(_metadata(variant, step, section, settings))
+        later = environment.changed(metadata[-1], section.removed)
+        standing = standing.after_section(step, section, later)
+        later = later.with_extras(standing.requirements)
         if is_own:
             section = section.model_copy(update={"orphans": _orphans(section, environment, later)})
             warn_of_side_effects(variant, step, section, environment, later)
-        wanted = _standing(step.request) if isinstance(step, PipStep) else []
-        overruled = {*section.removed, *(each.name for each in wanted)}
-        earlier = [*(each for each in earlier if each.name not in overruled), *wanted]
         sections.append(section)
         environment = later
+    check = LockCheck(variant, base, sections)
+    _require_none(
+        [
+            *check.broken_requirements(),
+            *check.broken_dependencies(inventory.distributions, metadata),
+        ],
+        variant,
+    )
     return sections[len(inherited) :]
 
 
-def _standing(request: PipRequest) -> list[Wanted]:
-    """What later steps must keep to."""
-    overridden = {each.name for each in request.overrides}
-    return [*(each for each in request.wanted if each.name not in overridden), *request.overrides]
+class _NeedsTheImage(Exception):
+    """A later step cannot be looked at before the earlier ones are built."""
+
+
+def _with_later_conflicts(
+    conflicts: Conflicts,
+    pip: PipSection,
+    steps: Sequence[LockedStep],
+    locking: Callable[[PipStep, Environment, Standing, RunJob], PipSection],
+) -> BadInput:
+    """These conflicts, and those that the following steps would have once they are cured."""
+
+    def refuse_to_build(job: SourceJob, output: Path) -> None:
+        raise _NeedsTheImage
+
+    errors = list(conflicts.errors)
+    with suppress(_NeedsTheImage, KilnError):
+        state = pip.once_cured(conflicts) if any(isinstance(s, PipStep) for s in steps) else None
+        for step in steps:
+            if not state:
+                break
+            environment, standing = state
+            if isinstance(step, PipStep):
+                pip = locking(step, environment, standing, refuse_to_build)
+                try:
+                    state = pip.preview()
+                except Conflicts as more:
+                    errors += more.errors
+                    state = pip.once_cured(more)
+            elif isinstance(step, UninstallStep):
+                environment = environment.changed({}, _uninstall_section(step, environment).removed)
+                state = environment, standing.after(environment)
+    return Several(errors)
+
+
+def _check_files(check: LockCheck, pip: PipSection, section: Section) -> None:
+    """A file that the lock keeps is looked up only in indexes that the spec names."""
+    kept = [] if pip.fetcher.client.configured.is_declared else pip.pins.values()
+    origins = {pin.origin for pin in kept}
+    packages = [each for each in section.added if each.origin not in origins]
+    _require_none(list(check.foreign_files(pip.fetcher, packages)), check.variant)
+
+
+def _require_none(faults: list[str], variant: Variant) -> None:
+    if faults:
+        raise Failed(
+            f"The packages that were chosen for {variant} break its spec, so no lock is written.",
+            "This is a fault in torchkiln: please report it. To get past it, name the version that "
+            "you want under `overrides` in that step.",
+            detail="\n".join(faults),
+        )
 
 
 def _wheel_sizes(section: Section, fetcher: Fetcher) -> dict[str, int]:
@@ -121,12 +205,13 @@ def _wheel_sizes(section: Section, fetcher: Fetcher) -> dict[str, int]:
     }
 
 
-def _after(step: LockedStep, section: Section, now: Environment, settings: Settings) -> Environment:
+def _metadata(
+    variant: Variant, step: LockedStep, section: Section, settings: Settings
+) -> dict[str, Distribution]:
     if not isinstance(step, PipStep):
-        return now.changed({}, section.removed)
-    fetcher = Fetcher(settings, step.request)
-    added = {each.name: distribution_of(each, fetcher) for each in section.added}
-    return now.changed(added, section.removed)
+        return {}
+    fetcher = Fetcher.of(settings, variant, step)
+    return {each.name: distribution_of(each, fetcher) for each in section.added}
 
 
 def _uninstall_section(step: UninstallStep, environment: Environment) -> Section:
@@ -143,7 +228,5 @@ def _uninstall_section(step: UninstallStep, environment: Environment) -> Section
 def _orphans(section: Section, now: Environment, later: Environment) -> list[str]:
     changed = {*section.removed, *(package.name for package in section.added)}
     gone = changed.intersection(now.replaceable)
-    pinned = [
-        name for name, needs in now.broken_in(later).items() if now.provider(name_of(needs)) in gone
-    ]
-    return sorted({*linked_against(now.installed, gone), *pinned} - changed)
+    pinned = [name for name, needs in now.broken_in(later) if now.provider(name_of(needs)) in gone]
+    return sorted({*linked_against(now.installed, gone), *pinned} - changed - set(now.added))

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Iterator
 
-from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from torchkiln import terminal
 from torchkiln.formats.lock import Section
 from torchkiln.lock.environment import Environment
+from torchkiln.spec.project import with_metadata
 from torchkiln.spec.steps.pip import PipStep
 from torchkiln.spec.steps.step import LockedStep
 from torchkiln.spec.steps.uninstall import UninstallStep
@@ -39,7 +39,7 @@ def _on_the_base(
     variant: Variant, section: Section, now: Environment, later: Environment
 ) -> Iterator[str]:
     changed = {*section.removed, *(p.name for p in section.added if p.replaces)}
-    for name in sorted(changed.intersection(now.replaceable)):
+    for name in sorted(changed.intersection(now.replaceable).difference(now.added)):
         if not names_package(variant.spec.replace, name):
             giver = next(v for v in variant.lineage if names_package(v.spec.replace, name))
             yield (
@@ -57,16 +57,21 @@ def _on_the_base(
     for each in section.overridden or ():
         yield f"{each.package} needs {each.needs}, and `overrides` gives it {each.has or 'none'}."
     said = {*section.orphans, *(each.package for each in section.overridden or ())}
-    for name, needs in now.broken_in(later).items():
+    for name, needs in now.broken_in(later):
         if name not in said:
             yield f"{name} needs {needs}, which this step takes away."
     for package in section.added:
         family = _CUDA_SUFFIX.sub("-cu", package.name)
-        for rival in (n for n in now.protected if n != package.name and n in later.installed):
+        for rival in (
+            n
+            for n in (*now.protected, *now.replaceable)
+            if n != package.name and n in later.installed
+        ):
             if family != package.name and _CUDA_SUFFIX.sub("-cu", rival) == family:
                 yield (
                     f"This brings {package.name}, which overwrites the base's {rival}. "
-                    "Find the package that needs it, and take its build for this image's CUDA."
+                    "Find the package that needs it, and take its build for this image's CUDA. "
+                    "If that is a torch for another CUDA, `uninstall` the base's wheels first."
                 )
         if (before := now.installed.get(package.name)) and not before.has_record:
             yield (
@@ -87,11 +92,12 @@ def _not_as_asked(step: LockedStep, section: Section, later: Environment) -> Ite
                     f"Neither the base nor a `pip` step has {pattern}; "
                     "it is removed if it is there."
                 )
-    requested = step.request.wanted if isinstance(step, PipStep) else []
+    request = with_metadata(step.request, section.project) if isinstance(step, PipStep) else None
+    requested = [w for w in request.wanted if later.target.applies(w.marker)] if request else []
     for wanted in requested:
         name = wanted.name or ""
         is_left_out = wanted.yields_to_base and later.is_protected(name)
-        if is_left_out and not later.satisfies(Requirement(name + wanted.specifier)):
+        if is_left_out and not later.admits(wanted):
             yield f"The project asks for {wanted.text}, and gets the base's {later.version(name)}."
     for wanted in (each for each in requested if each.name in (section.asked or ())):
         found = later.installed[wanted.name or ""]

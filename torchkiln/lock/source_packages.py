@@ -1,31 +1,32 @@
 """Locks a source package: the tools that build it, and the metadata that its backend gives."""
 
 import json
-from collections.abc import Callable
+import re
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from packaging.requirements import InvalidRequirement, Requirement
 
-from torchkiln.errors import BadInput
+from torchkiln.errors import BadInput, Failed
 from torchkiln.formats.lock import LockedPackage, SourceBuild
-from torchkiln.lock.conflicts import NO_ISOLATION
-from torchkiln.lock.environment import Environment, name_of
+from torchkiln.lock.conflicts import resolve
+from torchkiln.lock.environment import Environment
+from torchkiln.lock.local_projects import declared_checksum
 from torchkiln.lock.resolver import Resolver
-from torchkiln.lock.sources import Source, SourceJob, options_checksum
+from torchkiln.lock.sources import RunJob, Source, SourceJob
 from torchkiln.lock.uv import Problem
 from torchkiln.lock.wheels import parse_metadata
+from torchkiln.spec.requirements import ALL
+from torchkiln.spec.wanted import parse_wanted
 
-RunJob = Callable[[SourceJob, Path], None]
-"""Runs a job in the image as it stands before the step, and leaves its output in the folder."""
-
+_MISSING_MODULE = re.compile(r"ModuleNotFoundError: No module named '(\w+)")
 _MAX_ROUNDS = 4
 
 
 def lock_source(
     source: Source, environment: Environment, pins: list[LockedPackage], run_job: RunJob
 ) -> LockedPackage:
-    options = options_checksum(source.step) if source.takes_options else None
+    options = source.options_checksum
     for pin in pins:
         if pin.origin == source.origin and pin.build and pin.build.options == options:
             return pin
@@ -35,15 +36,21 @@ def lock_source(
         needs = [*(declared if source.options.isolation else []), *source.options.requires]
         for round_ in range(_MAX_ROUNDS):
             tools = _resolve_tools(source, needs, environment)
-            run_job(
-                SourceJob(source, "metadata", tools, needs), output := Path(scratch) / str(round_)
-            )
+            output = Path(scratch) / str(round_)
+            try:
+                run_job(SourceJob(source, "metadata", tools, needs), output)
+            except Failed as failure:
+                raise _with_cure(failure, source, environment) from None
             if further := json.loads((output / "answer.json").read_text())["further_tools"]:
                 needs = [*needs, *further]
                 continue
             name, found = parse_metadata((output / "METADATA").read_text(errors="replace"))
             build = SourceBuild(
-                options=options, tools=tools, requires=found.requires, extras=found.extras
+                options=options,
+                tools=tools,
+                requires=found.requires,
+                extras=found.extras,
+                declared=_declared(source),
             )
             return LockedPackage(
                 name=name, version=found.version, origin=source.origin, build=build
@@ -53,21 +60,61 @@ def lock_source(
     )
 
 
+def _declared(source: Source) -> str | None:
+    origin, workspace = source.origin, source.step.where.root
+    is_folder = origin.kind == "path" and not origin.file
+    return declared_checksum(workspace / str(origin.address), workspace) if is_folder else None
+
+
+def _with_cure(failure: Failed, source: Source, environment: Environment) -> Failed:
+    """A build that imports what it has not declared needs options of the step."""
+    if not (modules := _MISSING_MODULE.findall(failure.detail)):
+        return failure
+    if modules[-1] == "pkg_resources":
+        cause, option = "setuptools 82 removed pkg_resources", 'requires: ["setuptools<81"]'
+    elif source.options.isolation and modules[-1] in environment.installed:
+        cause, option = f"The build needs the image's {modules[-1]}", "isolation: false"
+    else:
+        cause = f"The build imports {modules[-1]}, and does not declare it"
+        option = f"requires: [THE PACKAGE THAT HAS {modules[-1]}]"
+    log = failure.fix.splitlines()[-1]
+    fix = f"{cause}. {_give(source, option)}\n{log}"
+    return Failed(failure.cause, fix, where=failure.where, detail=failure.detail)
+
+
+def _give(source: Source, option: str) -> str:
+    """How to give this package, and no other of its step, a build option."""
+    if source.takes_options:
+        return f"Give the step `build: {{{option}}}`, beside the options that it has."
+    if source.step.request.project and source.origin.address == source.step.request.project.address:
+        return "Declare that under [build-system] in its pyproject.toml."
+    if source.step.build:
+        return f"Name it in an earlier step of its own, with `build: {{{option}}}`."
+    name = source.name if re.fullmatch(r"[\w.-]*\w", source.name) else "ITS NAME"
+    is_alone = [each.text for each in source.step.request.wanted] == [source.name]
+    only = "" if is_alone else f"packages: [{name}], "
+    return f"Give the step `build: {{{only}{option}}}`."
+
+
 def _resolve_tools(
     source: Source, needs: list[str], environment: Environment
 ) -> list[LockedPackage]:
     where = source.step.where
     try:
-        names = [name_of(Requirement(need)) for need in needs]
+        tools = [parse_wanted(str(Requirement(need)), where) for need in needs]
     except InvalidRequirement as error:
         cause = f"A build requirement of {source.name} is not valid: {str(error).splitlines()[0]}."
         raise BadInput(cause, "Write it as NAME or NAME>=VERSION.", where=where) from None
+    tools = [each for each in tools if environment.target.applies(each.marker)]
+    if by_address := next((each for each in tools if each.address), None):
+        cause = f"The build of {source.name} needs {by_address.text}, which is on no index."
+        fix = f"Install that in an earlier step. {_give(source, 'isolation: false')}"
+        raise BadInput(cause, fix, where=where)
     if source.options.isolation:
-        if "torch" in names:
+        if "torch" in (each.name for each in tools):
             cause = f"{source.name} is compiled against torch, which has to be the image's own."
-            raise BadInput(cause, NO_ISOLATION, where=where)
+            raise BadInput(cause, _give(source, "isolation: false"), where=where)
         environment = Environment(environment.target)
-    if not needs:
+    if not tools:
         return []
-    problem = Problem(environment, needs, options=["--only-binary=:all:"])
-    return Resolver(source.fetcher, {}).resolve(problem)
+    return resolve(Resolver(source.fetcher, {}), Problem(environment, tools, only_binary=[ALL]))

@@ -3,7 +3,8 @@
 import json
 import shutil
 import tomllib
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
 from typing import Any, Literal
@@ -17,8 +18,10 @@ from torchkiln.hashing import hash_data, hash_file
 from torchkiln.lock.fetcher import Fetcher
 from torchkiln.spec.steps.pip import BuildOptions, PipStep
 from torchkiln.spec.trees import project_tree
+from torchkiln.spec.wanted import PROJECT_FILES, Wanted
 
 _LEGACY = {"requires": ["setuptools>=40.8"], "build-backend": "setuptools.build_meta:__legacy__"}
+_POETRY = {"requires": ["poetry-core"], "build-backend": "poetry.core.masonry.api"}
 _COMPILED = {".c", ".cc", ".cpp", ".cxx", ".cu", ".pyx", ".rs", ".go", ".f", ".f90"}
 
 
@@ -45,7 +48,27 @@ class Source:
 
     @property
     def options(self) -> BuildOptions:
-        return (self.takes_options and self.step.build) or BuildOptions()
+        options = (self._takes_build and self.step.build) or BuildOptions()
+        settings = {name: list(values) for name, values in options.config_settings.items()}
+        for name, value in self._line.config_settings if self._line else ():
+            settings.setdefault(name, []).append(value)
+        return options.model_copy(update={"config_settings": settings})
+
+    @property
+    def options_checksum(self) -> str | None:
+        checksum = options_checksum(self.step) if self._takes_build else None
+        return hash_data([checksum, self._line.config_settings]) if self._line else checksum
+
+    @property
+    def _line(self) -> Wanted | None:
+        """The requirement that gives it --config-settings, if there is one."""
+        lines = (each for each in self.step.request.wanted if each.config_settings)
+        keys = {self.name, self.origin.address} - {None}
+        return next((each for each in lines if keys & {each.name, each.address}), None)
+
+    @property
+    def _takes_build(self) -> bool:
+        return self.step.builds(self._line.name) if self._line else self.takes_options
 
     def unpack(self, folder: Path) -> dict[str, Any]:
         """Write the patched tree to `folder`, and return its [build-system] table."""
@@ -57,7 +80,7 @@ class Source:
             top = list(scratch.iterdir())
             (top[0] if len(top) == 1 and top[0].is_dir() else scratch).rename(folder)
             shutil.rmtree(scratch, ignore_errors=True)
-        for patch in patch_files(self.step) if self.takes_options else []:
+        for patch in patch_files(self.step) if self._takes_build else []:
             self._apply(patch, folder)
         return self._build_system(folder / (self.origin.subdirectory or ""))
 
@@ -88,15 +111,17 @@ class Source:
 
     def _build_system(self, project: Path) -> dict[str, Any]:
         file = project / "pyproject.toml"
-        if not (file.exists() or (project / "setup.py").exists()):
+        if not any((project / name).exists() for name in PROJECT_FILES):
             cause = f"{self.name} has neither a pyproject.toml nor a setup.py."
             fix = "Name the project's own folder; in a URL, with #subdirectory=FOLDER."
             raise BadInput(cause, fix, where=self.step.where)
         try:
-            table = tomllib.loads(file.read_text()) if file.exists() else {}
+            table = tomllib.loads(file.read_text("utf-8-sig")) if file.exists() else {}
         except ValueError as error:
             cause = f"The pyproject.toml of {self.name} cannot be read: {error}."
             raise BadInput(cause, where=self.step.where) from None
+        if "build-system" not in table and "poetry" in table.get("tool", {}):
+            return _LEGACY if (project / "setup.py").exists() else _POETRY
         return {**_LEGACY, **table.get("build-system", {})}
 
 
@@ -117,8 +142,8 @@ class SourceJob:
     source: Source
     action: Literal["metadata", "wheel"]
     tools: list[LockedPackage]
-    provided: list[str] = field(default_factory=list)
-    """The requirements that `tools` were resolved from."""
+    provided: list[str] | None = None
+    """The requirements that `tools` were resolved from, if the backend may ask for more."""
     cuda: CudaTarget | None = None
 
     def write(self, folder: Path) -> None:
@@ -140,3 +165,7 @@ class SourceJob:
             "provided": self.provided,
         }
         (folder / "job.json").write_text(json.dumps(job, indent=2))
+
+
+RunJob = Callable[[SourceJob, Path], None]
+"""Runs a job in the image as it stands before the step, and leaves its output in the folder."""

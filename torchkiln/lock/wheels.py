@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from email.parser import Parser
 from pathlib import Path
+from typing import IO
 
 from packaging.utils import canonicalize_name
 from packaging.version import Version
@@ -24,7 +25,7 @@ def parse_metadata(text: str) -> tuple[str, Distribution]:
     )
 
 
-def read_wheel(path: Path) -> tuple[str, Distribution]:
+def read_wheel(path: Path | IO[bytes]) -> tuple[str, Distribution]:
     with _opened(path) as (metadata, files):
         name, found = parse_metadata(metadata)
     libraries = {file.rpartition("/")[2] for file in files if LIBRARY_NAME.search(file)}
@@ -37,7 +38,7 @@ def requires_python(wheel: Path) -> str | None:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[tuple[str, list[str]]]:
+def _opened(path: Path | IO[bytes]) -> Iterator[tuple[str, list[str]]]:
     """The wheel's METADATA, and the names of its files."""
     try:
         with zipfile.ZipFile(path) as wheel:

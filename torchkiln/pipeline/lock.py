@@ -1,9 +1,10 @@
 """Keeps each variant's lock current."""
 
+import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from packaging.utils import canonicalize_name
 
@@ -18,7 +19,8 @@ from torchkiln.errors import BadInput, Failed
 from torchkiln.files import exclusive
 from torchkiln.formats.lock import BasePin, Lock, LockedBase, Section, packages_after
 from torchkiln.lock.inventory import read_inventory
-from torchkiln.lock.lockfile import checksum, lock_name, read_lock, write_lock
+from torchkiln.lock.local_projects import as_they_are
+from torchkiln.lock.lockfile import checksum, indexes_checksum, lock_name, read_lock, write_lock
 from torchkiln.lock.probes import CachedRunner
 from torchkiln.lock.protection import protected_packages
 from torchkiln.lock.sections import Renewal, lock_sections
@@ -26,7 +28,14 @@ from torchkiln.lock.side_effects import conflict_warnings
 from torchkiln.lock.sources import SourceJob
 from torchkiln.pipeline.run import Run
 from torchkiln.pipeline.services import Services
-from torchkiln.pipeline.stored_locks import base_is_current, note_needs, pins_in, plan_of, staleness
+from torchkiln.pipeline.stored_locks import (
+    base_is_current,
+    foreign_file,
+    note_needs,
+    pins_in,
+    plan_of,
+    staleness,
+)
 from torchkiln.spec.steps.pip import PipStep
 from torchkiln.spec.variant import Variant
 
@@ -45,6 +54,11 @@ class Upgrade:
         return self.everything or bool(self.packages)
 
 
+class Renewed(NamedTuple):
+    old: Lock | None
+    lock: Lock
+
+
 @dataclass(frozen=True)
 class Locker:
     services: Services
@@ -59,19 +73,24 @@ def lock_all(
     everything: bool,
     packages: Collection[str],
     strict: bool = False,
-) -> dict[Variant, list[Lock]]:
+) -> dict[Variant, Renewed]:
+    for text in packages:
+        if not re.fullmatch(r"[\w.-]+", text):
+            cause = f"--upgrade-package takes a package's name, and {text[:200]!r} is not one."
+            raise BadInput(cause, "To get a certain version, write it in a `pip` step of the spec.")
     upgrade = Upgrade(everything, frozenset(map(canonicalize_name, packages)))
     if upgrade and run.options.locked:
         raise BadInput("--locked forbids what an upgrade asks for.", "Leave one of them out.")
     locker = Locker(run.services, fetch_base, run.options.locked)
 
-    def lock(variant: Variant) -> list[Lock]:
+    def lock(variant: Variant) -> Renewed:
+        old = read_lock(variant)
         lineage = ensure_locks(locker, variant, upgrade, "refuse" if strict else "repeat")
         note_needs(run.services, plan_of(variant, lineage, run.services.settings.fleet))
-        return lineage
+        return Renewed(old, lineage[-1])
 
     locks = run.each(run.certifiable(), lock)
-    sections = [section for chain in locks.values() for section in chain[-1].sections]
+    sections = [section for each in locks.values() for section in each.lock.sections]
     known = {name for s in sections for name in (*s.relies_on, *(p.name for p in s.added))}
     if (unknown := set(upgrade.packages) - known) and not run.failures:
         fix = "To upgrade a package of the base, name it with a version in a `pip` step."
@@ -87,11 +106,10 @@ def ensure_locks(
     ancestors = ensure_locks(locker, variant.parent, None, of_parents) if variant.parent else []
     with exclusive(variant.output.file_lock, str(variant)):
         lock = old = read_lock(variant)
-        parent = ancestors[-1] if ancestors else None
-        stale = staleness(locker.services, variant, old, parent) if old else "is missing"
+        stale = _why_stale(locker, variant, old, ancestors) if old else "is missing"
         if stale and locker.is_frozen:
             fix = f"Run `invoke lock --image {variant}`, and commit the lock."
-            raise Failed(f"{lock_name(variant)} {stale}, and --locked forbids renewing it.", fix)
+            raise Failed(f"{lock_name(variant)} {stale}.", f"--locked forbids renewing it. {fix}")
         if not lock or stale or upgrade or (strict and not _records_choices(variant, lock)):
             lock = _renew(locker, variant, ancestors, old, upgrade or Upgrade())
         elif on_conflict:
@@ -106,6 +124,25 @@ def ensure_locks(
         if lock != old:
             write_lock(variant, lock)
         return [*ancestors, lock]
+
+
+def _why_stale(locker: Locker, variant: Variant, lock: Lock, ancestors: list[Lock]) -> str | None:
+    services = locker.services
+
+    def run_job(job: SourceJob, output: Path) -> None:
+        locker.fetch_base(services, variant, lock.base)
+        provide_base(services.site, variant, lock.base)
+        with terminal.progress(f"Asking the edited {job.source.name} what it needs") as report:
+            plan = plan_of(variant, [*ancestors, lock], services.settings.fleet)
+            Builder(services.site, report).read_metadata(plan, job, output)
+
+    try:
+        stale = staleness(services, variant, lock, ancestors, run_job)
+    except Failed:
+        if locker.is_frozen:
+            raise
+        return "has other build tools than a local project needs now"
+    return stale or foreign_file(services, variant, lock)
 
 
 def _repeat_warnings(variant: Variant, lock: Lock) -> None:
@@ -151,7 +188,8 @@ def _renew(
         )
 
         def run_job(so_far: list[Section], job: SourceJob, output: Path) -> None:
-            plan = replace(Plan.of(variant, base, so_far), pins=pins_in(ancestors) | images)
+            plan = Plan.of(variant, base, as_they_are(so_far, variant.where.root))
+            plan = replace(plan, pins=pins_in(ancestors) | images)
             Builder(site, report).read_metadata(plan, job, output)
 
         renewal = Renewal.of(None if upgrade.everything else old, base, upgrade.packages)
@@ -164,10 +202,11 @@ def _renew(
     lock = Lock(
         image=variant.image,
         variant=variant.name,
-        checksum=checksum(variant, platform, ancestors[-1] if ancestors else None),
+        checksum=checksum(variant, platform, ancestors[-1] if ancestors else None, sections),
         base=base,
         inherited={n: before.get(n) for n in changed if before.get(n) != base.packages.get(n)},
         sections=sections,
         images=images or None,
+        indexes=indexes_checksum(variant),
     )
     return lock.model_copy(update={"entries": lock.hash_entries()})

@@ -19,6 +19,14 @@ from torchkiln.spec.wanted import Wanted, parse_wanted
 
 _SECONDS = 120
 _CHOICE = re.compile(r"""['"]([\w.-]+)['"] (not )?in (extras|dependency_groups)""")
+_EXPORTS = {
+    "poetry.lock": "poetry export --output requirements.txt",
+    "pdm.lock": "pdm export --output requirements.txt",
+    "Pipfile.lock": "pipenv requirements --hash > requirements.txt",
+    "requirements.lock": "cp requirements.lock requirements.txt",
+    "pixi.lock": "pixi run python -m pip list --format=freeze > requirements.txt",
+    "conda-lock.yml": "python -m pip list --format=freeze > requirements.txt",
+}
 
 
 class Pins(NamedTuple):
@@ -28,6 +36,7 @@ class Pins(NamedTuple):
 
 def read_pins(pyproject: Location, name: str, extras: list[str], groups: list[str]) -> Pins | None:
     if not (file := _find_lock(pyproject)):
+        _refuse_other_locks(pyproject)
         return None
     where = Location(pyproject.root, file)
     try:
@@ -49,6 +58,20 @@ def _find_lock(pyproject: Location) -> Path | None:
     tops = (top for top in above if b"[tool.uv.workspace]" in _content(top / "pyproject.toml"))
     files = [folder / "uv.lock", folder / "pylock.toml", *(top / "uv.lock" for top in tops)]
     return next(filter(Path.is_file, files), None)
+
+
+def _refuse_other_locks(pyproject: Location) -> None:
+    """Without its lock, a project would get other versions than it was tested with."""
+    folder = pyproject.file.parent
+    named = {file.name: f"cp {file.name} pylock.toml" for file in folder.glob("pylock.*.toml")}
+    for name, command in (_EXPORTS | named).items():
+        if (folder / name).is_file():
+            use = "" if name in named else ", and name that file with `pip: -r` instead"
+            raise BadInput(
+                f"This project pins its versions in {name}, which torchkiln does not read.",
+                f"Run `{command}` in its folder{use}. To take the newest versions, remove {name}.",
+                where=Location(pyproject.root, folder / name),
+            )
 
 
 def _content(file: Path) -> bytes:

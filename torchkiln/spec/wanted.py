@@ -1,9 +1,10 @@
 """One requirement: a name on an index, a URL, a git address, or a path in the workspace."""
 
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import parse_qs
+from urllib.parse import parse_qs, unquote, urlsplit
 
 from packaging.markers import Marker
 from packaging.requirements import Requirement
@@ -19,6 +20,8 @@ _DIRECT = re.compile(
     rf"(?P<address>[^\s\[;][^;]*?){_EXTRAS.format('late_extras')}\s*(?:;\s*(?P<marker>.+))?"
 )
 _URL = re.compile(r"(?:https?|git\+(?:https?|ssh|file|git))://\S+")
+_MAX_LENGTH = 4_000
+PROJECT_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
 _ARCHIVES = (".whl", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".zip")
 
 
@@ -34,7 +37,11 @@ class Wanted:
     url: str | None = None
     """May hold credentials, or ${VARIABLES} that stand for them."""
     path: Path | None = None
+    index: str | None = None
+    """The one index that it may come from."""
     hashes: frozenset[str] = frozenset()
+    """Each is a SHA-256, or another algorithm's name with a colon and its digest."""
+    config_settings: tuple[tuple[str, str], ...] = ()
     yields_to_base: bool = False
     """A project's requirement is left out where the base protects that package."""
 
@@ -45,11 +52,19 @@ class Wanted:
             return self.path.relative_to(self.where.root).as_posix()
         return self.url and without_credentials(self.url)
 
-    def named(self, name: str) -> str:
-        return f"{name}[{','.join(sorted(self.extras))}]" if self.extras else name
+    @property
+    def with_extras(self) -> str:
+        return f"{self.name}[{','.join(sorted(self.extras))}]" if self.extras else str(self.name)
+
+    @property
+    def is_local_project(self) -> bool:
+        return self.path is not None and self.path.is_dir()
 
 
 def parse_wanted(text: str, where: Location) -> Wanted:
+    if len(text) > _MAX_LENGTH:
+        cause = f"This requirement is longer than the limit of {_MAX_LENGTH:,} characters."
+        raise BadInput(cause, "Give each requirement a line.", where=where)
     direct = _DIRECT.fullmatch(text)
     try:
         if direct and (direct["name"] or _is_address(direct["address"])):
@@ -74,12 +89,29 @@ def _usable(marker: Marker | None) -> Marker | None:
 
 
 def _is_address(text: str) -> bool:
-    return "/" in text or text in (".", "..") or text.endswith(_ARCHIVES)
+    return "/" in text or text.startswith((".", "file:")) or text.endswith(_ARCHIVES)
+
+
+def _find(address: str, where: Location) -> Path:
+    """The file or folder that a requirement names.
+
+    pip starts from where it runs, which for `requirements/dev.txt` is a folder above that file.
+    """
+    relative = re.sub(r"#egg=.*", "", address)
+    if address.startswith("file:"):
+        relative = unquote(urlsplit(address).path)
+    is_in_a_spec = bool(where.keys)
+    for folder in [] if is_in_a_spec else where.file.parents:
+        path = folder / relative
+        files = [path, *(path / name for name in PROJECT_FILES)]
+        if folder.is_relative_to(where.root) and any(map(os.path.isfile, files)):
+            return where.find(os.path.relpath(path, where.file.parent))
+    return where.find(relative)
 
 
 def _direct(match: re.Match[str], where: Location) -> Wanted:
     address = match["address"]
-    is_url = "://" in address
+    is_url = "://" in address and not address.startswith("file:")
     if is_url:
         check_url(address, where)
     if is_url and not _URL.fullmatch(address):
@@ -99,6 +131,6 @@ def _direct(match: re.Match[str], where: Location) -> Wanted:
         extras=frozenset(extras.replace(",", " ").split()),
         marker=_usable(Marker(match["marker"])) if match["marker"] else None,
         url=address if is_url else None,
-        path=None if is_url else where.find(address),
+        path=None if is_url else _find(address, where),
         hashes=frozenset(fragment.get("sha256", [])),
     )

@@ -10,6 +10,7 @@ from torchkiln.tasks.chain import kiln_task
 
 if TYPE_CHECKING:
     from torchkiln.formats.lock import Lock, Section
+    from torchkiln.pipeline.lock import Renewed
     from torchkiln.pipeline.run import Run
     from torchkiln.spec.variant import Variant
 
@@ -30,26 +31,33 @@ def lock(
     _show(lock_all(run, fetch_base, upgrade, upgrade_package, strict))
 
 
-def _show(locks: Mapping[Variant, list[Lock]]) -> None:
+def _show(locks: Mapping[Variant, Renewed]) -> None:
     rows = [
         [
             variant,
             f"{lock.base.reference} ({lock.base.digest[:19]})",
             sum(len(s.added) for s in lock.sections),
         ]
-        for variant, (*_, lock) in locks.items()
+        for variant, (_, lock) in locks.items()
     ]
     if rows:
         terminal.show_table("Locks", ["Image", "Base", "Packages added"], rows)
-    for variant, (*_, lock) in locks.items():
-        if choices := [row for section in lock.sections for row in _choices(section)]:
+    for variant, (old, lock) in locks.items():
+        if choices := [row for section in lock.sections for row in _choices(section, old)]:
             header = ["Package", "Version", "Before", "Newest", "Held back"]
             terminal.show_table(f"Chosen for {variant}", header, choices)
 
 
-def _choices(section: Section) -> list[list[str]]:
-    """The packages that the step names, and the installed ones that it moves."""
+def _choices(section: Section, old: Lock | None) -> list[list[str]]:
+    """The packages that the step names, and those that it or the new lock moves."""
+    locked = [(p.name, p.version) for each in (old.sections if old else []) for p in each.added]
+    last = dict(locked)
     before = {package.name: package.replaces for package in section.added if package.replaces}
+    before |= {
+        p.name: last[p.name]
+        for p in section.added
+        if p.name in last and (p.name, p.version) not in locked
+    }
     held = {each.name: [each.newest, each.reason] for each in section.held_back or ()}
     return [
         [name, section.versions[name], before.get(name, ""), *held.get(name, ["", ""])]

@@ -31,7 +31,7 @@ def test_caches_repair_themselves(kiln, engine, small_base, own_name, run_in, tm
     kiln("build")
 
     for damage in (cut_short, lambda file: file.unlink()):
-        [wheel] = home.store.glob("built/*/*.whl")
+        [wheel] = home.store.glob("built/*/*/*.whl")
         for file in [wheel, *home.probe_cache.iterdir()]:
             damage(file)
         kiln("build", "--force")

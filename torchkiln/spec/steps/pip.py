@@ -18,7 +18,7 @@ from torchkiln.parsing.values import (
     Texts,
     Words,
 )
-from torchkiln.spec.project import Project, add_project
+from torchkiln.spec.project import Project, add_project, add_sources_of_folders
 from torchkiln.spec.requirements import PipRequest, read_request
 from torchkiln.spec.steps.apt import AptPackage
 from torchkiln.spec.steps.step import LockedStep
@@ -71,6 +71,8 @@ class PipStep(LockedStep):
         found = read_request(lines, self.indexes, self.where, self.overrides)
         if isinstance(self.pip, Project):
             add_project(found, self.pip, self.where.at("pip"))
+        elif self.dependencies:
+            add_sources_of_folders(found)
         self._add_built_dependencies(found)
         return found
 
@@ -105,13 +107,14 @@ class PipStep(LockedStep):
 
     def sources(self) -> list[Path]:
         patches = map(self.where.find, self.build.patches if self.build else [])
-        return [*(each.path for each in self.request.wanted if each.path), *patches]
+        named = [*self.request.wanted, *self.request.sources]
+        return [*dict.fromkeys(each.path for each in named if each.path), *patches]
 
     def build_requirements(self) -> list[str]:
         return self.build.requires if self.build else []
 
     def _add_built_dependencies(self, request: PipRequest) -> None:
-        """The resolver cannot run their builds, so they are asked for as if the step named them."""
+        """Ask for what `build.packages` names as if the step did, so that its options apply."""
         named, where = {each.name for each in request.wanted}, self.where.at("build", "packages")
         for text in self.build.packages if self.build else []:
             if (wanted := parse_wanted(text, where)).name != canonicalize_name(text):

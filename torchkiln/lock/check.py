@@ -1,0 +1,225 @@
+"""Checks a lock against its spec. It looks only at the result, and uses nothing of the resolver."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
+from packaging.version import InvalidVersion, Version
+
+from torchkiln.credentials import without_userinfo
+from torchkiln.formats.inventory import Distribution
+from torchkiln.formats.lock import LockedBase, LockedPackage, Section, packages_after
+from torchkiln.lock.fetcher import Fetcher
+from torchkiln.lock.index_client import listed_sha256
+from torchkiln.lock.target import Target
+from torchkiln.spec.project import with_metadata
+from torchkiln.spec.requirements import PipRequest
+from torchkiln.spec.steps.pip import PipStep
+from torchkiln.spec.steps.step import LockedStep
+from torchkiln.spec.variant import VENDOR_NAMES, Variant
+from torchkiln.spec.wanted import Wanted
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    """A step, and the packages that there are before and after it."""
+
+    owner: Variant
+    step: LockedStep
+    section: Section
+    request: PipRequest
+    before: Mapping[str, str]
+    after: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class LockCheck:
+    variant: Variant
+    base: LockedBase
+    sections: Sequence[Section]
+    """Those of the whole lineage."""
+
+    def broken_requirements(self) -> Iterator[str]:
+        """What a step or an ancestor asks for, and the final packages do not give."""
+        outcomes = self._outcomes
+        for position, outcome in enumerate(outcomes):
+            for wanted in self._demands(outcome):
+                if _fits(name := str(wanted.name), wanted.specifier, outcomes[-1].after):
+                    continue
+                mover = next(
+                    e for e in outcomes[position:] if not _fits(name, wanted.specifier, e.after)
+                )
+                if not self._may_move(mover, wanted, is_own=mover is outcome):
+                    has = _version(name, outcomes[-1].after)
+                    moved = "" if mover is outcome else f", because of {mover.step.where}"
+                    state = f"has {name} {has}" if has else f"lacks {name}"
+                    yield f"{wanted.where} asks for {wanted.text}, and it {state}{moved}"
+
+    def broken_dependencies(
+        self, base: Mapping[str, Distribution], metadata: Sequence[Mapping[str, Distribution]]
+    ) -> Iterator[str]:
+        """What packages need of each other and have lost. `metadata` has what each step adds."""
+        installed = dict(base)
+        asked: list[Wanted] = []
+        added: set[str] = set()
+        unmet = self._unmet(installed, asked)
+        for outcome, new in zip(self._outcomes, metadata, strict=True):
+            section, step = outcome.section, outcome.step
+            installed = {n: d for n, d in installed.items() if n not in section.removed} | dict(new)
+            asked += [self._named(each, section) for each in self._applying(outcome.request.wanted)]
+            added |= set(new)
+            earlier, unmet = unmet, self._unmet(installed, asked)
+            recorded = {(each.package, each.needs) for each in section.overridden or ()}
+            for holder, version, need in sorted(unmet - earlier, key=str):
+                is_orphan = holder not in added and self._is_protected(canonicalize_name(need.name))
+                is_wanted = not isinstance(step, PipStep) or (
+                    not step.dependencies and holder in section.versions
+                )
+                is_known = is_wanted or is_orphan or (holder, str(need)) in recorded
+                if outcome.owner is self.variant and not is_known:
+                    yield f"{holder} {version} needs {need}, which {step.where} leaves unmet"
+
+    def foreign_files(self, fetcher: Fetcher, packages: Sequence[LockedPackage]) -> Iterator[str]:
+        """The packages of a step that are not the files of the index that is named for them."""
+        client, request = fetcher.client, fetcher.pip_request
+        indexes = client.configured
+        hashed = {digest for w in (*request.wanted, *request.constraints) for digest in w.hashes}
+        for package in packages:
+            name, origin = package.name, package.origin
+            if origin.kind != "index" or origin.sha256 in hashed:
+                continue
+            sources = [each.index for each in self._applying(indexes.sources) if each.name == name]
+            pages = {
+                place: links
+                for place in filter(None, sources[:1] or indexes.named)
+                if (links := client.links_at(place, name))
+            }
+            holders = [
+                place
+                for place, links in pages.items()
+                for link in links
+                if link.filename == origin.file
+                and fetcher.downloader.sha256(link, request.where) == origin.sha256
+            ]
+            if len(set(holders)) == len(pages) and (pages or not sources):
+                continue
+            private = sources[:1] or [p for p in pages if not self._is_mirror(fetcher, p, name)]
+            if private and not set(holders) & set(private):
+                index = without_userinfo(str(private[0]))
+                yield f"{name} must come from {index}, and its {origin.file} is another index's"
+
+    def _is_mirror(self, fetcher: Fetcher, place: str, name: str) -> bool:
+        client, where = fetcher.client, fetcher.pip_request.where
+        public = [url for url in client.places if client.configured.is_public(url)]
+        public = public or [url for url in [client.configured.public] if url]
+        own = {link.filename: link for link in client.links_at(place, name)}
+        pairs = [
+            (own[e.filename], e)
+            for url in public
+            for e in client.links_at(url, name)
+            if e.filename in own
+        ]
+        pairs.sort(key=lambda pair: not all(map(listed_sha256, pair)))
+        sha256 = fetcher.downloader.sha256
+        return any(sha256(one, where) == sha256(other, where) for one, other in pairs)
+
+    @property
+    def _outcomes(self) -> list[_Outcome]:
+        steps = [(owner, step) for owner in self.variant.lineage for step in owner.locked_steps]
+        outcomes, before = [], self.base.packages
+        for (owner, step), section in zip(steps, self.sections, strict=True):
+            request = PipRequest(step.where)
+            if isinstance(step, PipStep):
+                request = with_metadata(step.request, section.project)
+            after = packages_after(before, [section])
+            outcomes.append(_Outcome(owner, step, section, request, before, after))
+            before = after
+        return outcomes
+
+    def _demands(self, outcome: _Outcome) -> Iterator[Wanted]:
+        request, section = outcome.request, outcome.section
+        used = [w for w in (*request.constraints, *request.overrides) if w.name in section.versions]
+        for wanted in self._applying([*request.wanted, *used]):
+            wanted = self._named(wanted, section)
+            name = str(wanted.name)
+            is_the_bases = self._is_protected(name) and not outcome.owner.may_replace(name)
+            if wanted.name and not (wanted.yields_to_base and is_the_bases):
+                yield wanted
+
+    def _named(self, wanted: Wanted, section: Section) -> Wanted:
+        """An address asks for the very package that it gave."""
+        for package in section.added if wanted.address else []:
+            if package.origin.address == wanted.address:
+                return replace(wanted, name=package.name, specifier=f"=={package.version}")
+        return wanted
+
+    def _may_move(self, mover: _Outcome, wanted: Wanted, is_own: bool) -> bool:
+        """Whether the spec says, at the step that does it, that this requirement shall not hold."""
+        name, request = str(wanted.name), mover.request
+        if name in mover.section.removed and not is_own:
+            return True
+        overrides = [each for each in request.overrides if each.name == name]
+        if is_own and overrides and not (request.is_typed(wanted) and name in mover.after):
+            return True
+        forced = [each for each in self._applying(overrides) if request.is_typed(each)]
+        if not is_own and any(not _fits(name, each.specifier, mover.before) for each in forced):
+            return True
+        typed = [] if is_own else filter(request.is_typed, self._applying(request.wanted))
+        lines = [self._named(each, mover.section) for each in (*typed, *forced)]
+        return any(
+            line.address or SpecifierSet(f"{line.specifier},{wanted.specifier}").is_unsatisfiable()
+            for line in lines
+            if line.name == name
+        )
+
+    def _unmet(
+        self, installed: Mapping[str, Distribution], asked: Sequence[Wanted]
+    ) -> set[tuple[str, str, Requirement]]:
+        versions = {name: found.version for name, found in installed.items()}
+        pending = [(name, "") for name in installed]
+        pending += [(str(each.name), extra) for each in asked for extra in each.extras]
+        seen, unmet = set(), set()
+        while pending:
+            name, extra = used = pending.pop()
+            if used in seen or name not in installed:
+                continue
+            seen.add(used)
+            for need in filter(None, map(_parsed, installed[name].requires)):
+                if self._target.applies(need.marker, [extra]):
+                    pending += [(canonicalize_name(need.name), each) for each in need.extras]
+                    if not _fits(canonicalize_name(need.name), str(need.specifier), versions):
+                        unmet.add((name, versions[name], need))
+        return unmet
+
+    def _applying(self, requirements: Sequence[Wanted]) -> list[Wanted]:
+        return [each for each in requirements if self._target.applies(each.marker)]
+
+    def _is_protected(self, name: str) -> bool:
+        return bool({name, VENDOR_NAMES.get(name)} & set(self.base.protected))
+
+    @property
+    def _target(self) -> Target:
+        return Target(self.base.python, glibc="", platform=self.base.platform)
+
+
+def _version(name: str, packages: Mapping[str, str]) -> str | None:
+    return packages.get(name) or packages.get(VENDOR_NAMES.get(name, ""))
+
+
+def _fits(name: str, specifier: str, packages: Mapping[str, str]) -> bool:
+    if not (version := _version(name, packages)):
+        return False
+    with suppress(InvalidVersion):  # Debian has versions such as 1.1build1.
+        return SpecifierSet(specifier).contains(Version(version), prereleases=True)
+    return not specifier
+
+
+@cache
+def _parsed(text: str) -> Requirement | None:
+    with suppress(InvalidRequirement):
+        return Requirement(text)
+    return None

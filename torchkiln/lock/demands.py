@@ -1,0 +1,120 @@
+"""What a `pip` step asks for in one image, with the pins of the steps before it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from urllib.parse import urlsplit
+
+from packaging.utils import canonicalize_name
+
+from torchkiln.errors import BadInput, Problems
+from torchkiln.formats.inventory import Distribution
+from torchkiln.lock.environment import Environment, contradict
+from torchkiln.lock.indexes import declared_indexes
+from torchkiln.lock.refusals import would_replace
+from torchkiln.lock.standing import Standing
+from torchkiln.lock.uv import Problem
+from torchkiln.spec.requirements import PipRequest
+from torchkiln.spec.steps.pip import PipStep
+from torchkiln.spec.wanted import Wanted, parse_wanted
+
+
+@dataclass(frozen=True)
+class Demands:
+    step: PipStep
+    request: PipRequest
+    """The step's own, with the requirements that its project's backend gives."""
+    environment: Environment
+    earlier: Standing
+
+    @cached_property
+    def wanted(self) -> list[Wanted]:
+        return list(filter(self._applies, self.request.wanted))
+
+    @cached_property
+    def constraints(self) -> list[Wanted]:
+        return list(filter(self._applies, self.request.constraints))
+
+    @cached_property
+    def overrides(self) -> list[Wanted]:
+        """The step's overrides. One whose marker does not hold takes its package out."""
+        return [
+            # Ignore the project's version bounds on protected packages.
+            parse_wanted(str(each.name), each.where) if self._yields(each) else each
+            for each in self.request.overrides
+        ]
+
+    def source_of(self, name: str) -> Wanted | None:
+        """The address that a project or a constraint gives a package."""
+        sources = (each for each in self.request.sources if each.name == name and each.address)
+        return next(filter(self._applies, sources), None)
+
+    def builds(self, wanted: Wanted) -> bool:
+        return self.step.builds(wanted.name) or bool(wanted.config_settings)
+
+    def problem(self, requirements: Sequence[Wanted], given: Mapping[str, Distribution]) -> Problem:
+        def with_extras(override: Wanted) -> Wanted:
+            # uv's override would also replace the extras that are asked of its package.
+            asked = (each.extras for each in requirements if each.name == override.name)
+            return replace(override, extras=override.extras.union(*asked))
+
+        return Problem(
+            self.environment,
+            requirements,
+            self._bounds(requirements),
+            list(map(with_extras, self.overrides)),
+            given=given,
+            dependencies=self.step.dependencies,
+            prereleases=self.request.prereleases,
+            only_binary=list(map(canonicalize_name, self.request.only_binary)),
+            no_binary=list(map(canonicalize_name, self.request.no_binary)),
+            keeps_cuda=self.environment.has_cuda and not self._asks_for_cpu,
+        )
+
+    def check(self) -> None:
+        """Refuse what no resolution could mend."""
+        now, target = self.environment, self.environment.target
+        with Problems() as problems:
+            if (python := self.request.needs_python) and not target.has_python(python[0]):
+                cause = f"This project is for Python {python[0]}, and the base has {target.python}."
+                fix = (
+                    "Take a base that has such a Python, or a release of the project for this one."
+                )
+                problems.add(BadInput(cause, fix, where=python[1]))
+            own_builds = [each for each in self.wanted if each.address or self.builds(each)]
+            forced = [
+                each for each in filter(self._applies, self.overrides) if not now.admits(each)
+            ]
+            for each in (*own_builds, *forced):
+                if now.is_protected(each.name or ""):
+                    problems.add(would_replace(each, str(each.name), now))
+
+    def _bounds(self, requirements: Sequence[Wanted]) -> list[Wanted]:
+        """The step's constraints and the earlier steps' pins, but for those that it lifts."""
+        is_typed, overridden = self.request.is_typed, {each.name for each in self.overrides}
+        forced = [each for each in self.overrides if is_typed(each) and self._applies(each)]
+
+        def is_lifted(bound: Wanted) -> bool:
+            same = (each for each in forced if each.name == bound.name)
+            return any(contradict(each.specifier, bound.specifier) for each in same)
+
+        # An override replaces what files and packages ask, and leaves the spec's own pins alone.
+        own = [each for each in requirements if each.name in overridden and is_typed(each)]
+        kept = [each for each in (*own, *self.constraints) if not is_lifted(each)]
+        pins = self.earlier.pins_for(self.request, requirements, self.environment)
+        return [each for each in (*kept, *pins) if each.specifier or each.hashes]
+
+    @property
+    def _asks_for_cpu(self) -> bool:
+        """Only the step can ask for a CPU build. A parent or this machine's indexes cannot."""
+        sources = [each.index or "" for each in self.request.sources if self._applies(each)]
+        places = [*declared_indexes(self.request), *self.request.find_links, *sources]
+        return any("+cpu" in each.specifier for each in (*self.wanted, *self.constraints)) or any(
+            "cpu" in urlsplit(url).path.split("/") for url in places
+        )
+
+    def _applies(self, wanted: Wanted) -> bool:
+        return self.environment.target.applies(wanted.marker) and not self._yields(wanted)
+
+    def _yields(self, wanted: Wanted) -> bool:
+        return wanted.yields_to_base and self.environment.is_protected(wanted.name or "")
