@@ -88,3 +88,15 @@ def test_replace_is_advised_with_all_that_the_other_torch_brings(lock, index):
     cure = 'replace: [torch, triton, "nvidia-*"]'
     assert cure in message
     assert added(lock(["pip: server"], installed=installed, top=cure))["torch"] == "2.9"
+
+
+def test_each_protected_package_that_is_in_the_way_is_named(lock, index):
+    index.wheel("trainer", "1.0", ["torch==2.3.1", "arrays"])
+
+    message = refusal(lock, ["pip: trainer"])
+
+    assert re.findall(r"but the base ships (\w+)", message) in (
+        ["numpy", "torch"],
+        ["torch", "numpy"],
+    )
+    assert message.count("`replace: [numpy, torch]`") == 2

@@ -16,7 +16,7 @@ from torchkiln.errors import BadInput, Several, tail
 from torchkiln.formats.inventory import Distribution
 from torchkiln.formats.lock import LockedPackage
 from torchkiln.jobs import map_in_parallel
-from torchkiln.lock.environment import Environment
+from torchkiln.lock.environment import Environment, name_of
 from torchkiln.lock.fetcher import PARALLEL_DOWNLOADS
 from torchkiln.lock.refusals import Wording, impossible
 from torchkiln.lock.resolver import Resolver, Solution, Unsolvable
@@ -35,8 +35,8 @@ class Conflicts(Several):
 
 class _Rule(NamedTuple):
     kind: Literal["versions", "guard", "protection"]
-    """What packages ask of one package; a guard on it; or the protection of the base."""
-    name: str = ""
+    """What packages ask of a package; a guard on it; or its protection as the base's own."""
+    name: str
 
 
 _KINDS = ("versions", "guard", "protection")
@@ -108,8 +108,8 @@ class _Search:
     def _rules(self, names: list[str], failure: Unsolvable) -> list[_Rule]:
         rules = [_Rule("versions", name) for name in names]
         rules += [_Rule("guard", each.package) for each in failure.guards if each.package in names]
-        if any(map(self.problem.environment.is_protected, names)):
-            rules.append(_Rule("protection"))
+        now = self.problem.environment
+        rules += [_Rule("protection", now.provider(n)) for n in names if now.is_protected(n)]
         return list(dict.fromkeys(rules))
 
     def _put_back(self, lifted: list[_Rule], solution: Solution) -> tuple[list[_Rule], Solution]:
@@ -135,13 +135,12 @@ class _Search:
         return lifted, solution
 
     def _explain(self, lifted: list[_Rule], solution: Solution) -> list[BadInput]:
-        wording, errors = self._wording(solution), []
-        for rule in lifted:
-            if rule.kind == "protection":
-                errors += wording.replacements()
-            elif rule.kind == "versions":
-                errors.append(wording.conflict_on(rule.name))
-        return errors + list(map(wording.broken_guard, solution.broken_guards))
+        wording = self._wording(solution)
+        return [
+            *wording.replacements(),
+            *(wording.conflict_on(rule.name) for rule in lifted if rule.kind == "versions"),
+            *map(wording.broken_guard, solution.broken_guards),
+        ]
 
     def _solve(self, lifted: Sequence[_Rule]) -> Solution:
         try:
@@ -152,8 +151,12 @@ class _Search:
 
     def _without(self, lifted: Sequence[_Rule]) -> Problem:
         problem, environment = self.problem, self.problem.environment
-        if _Rule("protection") in lifted:
-            environment = environment.allowing(environment.protected)
+        # Another torch brings its own Triton and CUDA libraries.
+        allowed = [rule.name for rule in lifted if rule.kind == "protection"]
+        for name in allowed:
+            needed = {environment.provider(name_of(need)) for need in environment.needs(name)}
+            allowed += sorted(filter(environment.is_protected, needed.difference(allowed)))
+        environment = environment.allowing(allowed)
         names = [rule.name for rule in lifted if rule.kind == "versions"]
         names = [name for name in names if name not in problem.overridden]
         return replace(

@@ -122,7 +122,7 @@ class Wording:
             elif needs:
                 fix = (
                     f"{start} Choose a version that fits, allow it with {allow}, or keep the "
-                    f"base's with {_override(name)}. A package that is compiled against it must "
+                    f"base's with {_override(name)}. What is compiled against another {name} must "
                     "then be built from source, with `build: {isolation: false}`."
                 )
                 errors.append(self._error(needs, f"but {ships}.", fix))
