@@ -24,12 +24,16 @@ _DOWNLOADS = {
             | whisper | clip | modelscope/hub | kagglehub | chroma | ms-playwright)
         | \.keras/(?:models|datasets) | \.local/share/tts | \.EasyOCR | \.flair | \.insightface
         | \.paddleocr | \.u2net | gensim-data | scikit_learn_data | stanza_resources
-        | tensorflow_datasets | data-gym-cache | tfhub_modules | fastembed_cache
+        | [^/]+/hub/checkpoints | tensorflow_datasets
+        | data-gym-cache | tfhub_modules | fastembed_cache
     ))/(?!trusted_list$)""",
     "compiled": rf"({_HOME}/\.cache/torch_extensions)/.*\.so$",
     "commands": rf"({_HOME}/\.local/bin)/(?!(?:uvx?|env|env\.fish|python[\d.]*)$)",
 }
-_WEIGHTS = re.compile(r"(\.(safetensors|gguf|onnx|ckpt|pth?|h5|keras|nemo)|model[^/]*\.bin)$")
+_WEIGHTS_OR_DATA = re.compile(
+    r"(\.(safetensors|gguf|onnx|ckpt|pth?|h5|keras|nemo|np[yz]|parquet|arrow|jsonl)"
+    r"|model[^/]*\.bin)$"
+)
 _CACHE = re.compile(rf"({_HOME}/\.cache/[^/]+)/")
 # What installers and compilers keep for the next build, and what projects keep for their tests.
 _OF_BUILDS = re.compile(
@@ -40,7 +44,10 @@ _OF_BUILDS = re.compile(
         | huggingface/xet)/"""
 )
 _PROJECT_FILES = ("setup.py", "pyproject.toml", "CMakeLists.txt", "Makefile")
-_SCRATCH_VARIABLE = re.compile(r"CACHE|TMP|TEMP|LOG|OUT|BUILD|HOME$|_EXTENSIONS_DIR$")
+# Other variables may be for the build alone.
+_READ_BY_JOBS = re.compile(
+    r"PYTHONPATH|LD_LIBRARY_PATH|(?!XDG_|.*CACHE).*(MODEL|WEIGHT|CHECKPOINT|CKPT|DATA|CONFIG)"
+)
 _LARGE = 10**6
 
 
@@ -78,7 +85,7 @@ def fault_of(file: Path, variables: dict[Path, str], last_time: int) -> tuple[st
         if found := re.match(pattern, str(file)):
             return kind, found[1]
     for path in named:
-        if path.is_relative_to("/tmp") and not _SCRATCH_VARIABLE.search(variables[path]):
+        if path.is_relative_to("/tmp") and _READ_BY_JOBS.match(variables[path]):
             return "named", str(path)
     if _OF_BUILDS.search(str(file)):
         return None
@@ -86,9 +93,10 @@ def fault_of(file: Path, variables: dict[Path, str], last_time: int) -> tuple[st
     is_large, is_unused = status.st_size >= _LARGE, status.st_mtime == last_time
     if is_open(file) and not cache:
         return None
-    if _WEIGHTS.search(file.name) and (is_unused or (is_large and not is_in_a_project(file))):
+    is_weights = _WEIGHTS_OR_DATA.search(file.name)
+    if is_weights and (is_unused or (is_large and not is_in_a_project(file))):
         return "weights", str(file)
-    if cache and is_large:
+    if cache and (is_large or is_weights):
         return "cache", cache[1]
     if is_unused and not file.is_relative_to("/home") and not file.parts[2].startswith("."):
         return "unused", str(Path(*file.parts[:3]))

@@ -175,6 +175,12 @@ AT_REST = {
         "printf 'DB_%s=hunter2' PASSWORD > .env; tar -czf /opt/app.tgz .env; rm .env",
         inheritable=False,
     ),
+    "12-or-may-be-in-one-that-cannot-be-read": Fault(
+        "no-secrets",
+        "/opt/data.zst is packed with zstd",
+        r"printf '\050\265\057\375' > /opt/data.zst",
+        inheritable=False,
+    ),
     "13-too-old-a-driver": Fault("fleet-driver-fits", "470.57", inheritable=False),
     "14-no-kernels-for-the-gpu": Fault("fleet-has-kernels", "B200", inheritable=False),
     "15-no-library-for-the-fabric": Fault(

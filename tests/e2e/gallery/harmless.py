@@ -84,6 +84,7 @@ HARMLESS_ENV = {
     "TOKENIZERS_PARALLELISM": "false",
     "OMP_NUM_THREADS": "16",
     "no_proxy": "localhost,.example.com",
+    "VAD_SOURCE": "/tmp/vad",
     "DATA_ROOT": "/data",
     "MODEL_HOME": "/opt/model",
     "LANG": "C.UTF-8",

@@ -217,17 +217,17 @@ IN_USE = {
     ),
     "or-weights-under-tmp": used(
         STRANDED,
-        "/tmp/ours/last.ckpt holds weights, and launchers mount over /tmp",
+        "/tmp/ours/last.ckpt holds weights or data, and launchers mount over /tmp",
         "put /tmp/ours/last.ckpt 2M",
     ),
     "or-what-a-variable-names-there": used(
         STRANDED,
         "/tmp/words holds what a variable names",
         "put /tmp/words/en.txt",
-        {"WORDS_DIR": "/tmp/words"},
+        {"WORDS_DATA": "/tmp/words"},
     ),
     "an-unknown-library-has-filled-its-cache": warned(
-        STRANDED, "/root/.cache/voices holds a large cache", "put /root/.cache/voices/en 2M"
+        STRANDED, "/root/.cache/voices holds a library's cache", "put /root/.cache/voices/en 2M"
     ),
     "an-archive-cannot-be-searched": warned(
         "no-secrets",

@@ -7,10 +7,10 @@ from functools import cached_property
 
 from torchkiln.build.base_images import Base
 from torchkiln.build.site import is_set
-from torchkiln.certify.faults import Fault, listed
+from torchkiln.certify.faults import Fault, described, listed
 from torchkiln.certify.image import secret_rules
 from torchkiln.certify.image.added_layers import Layer
-from torchkiln.certify.waivers import check_of
+from torchkiln.certify.waivers import check_of, excuse
 from torchkiln.engine import Engine
 from torchkiln.engine.layers import history
 from torchkiln.formats.image import ImageConfig
@@ -19,7 +19,8 @@ from torchkiln.formats.results import Check, Results, Waiver
 _NAMED = re.compile(r"^the (?:variable|label) (\S+)")
 _FIX = (
     "Anyone who pulls the image can read it, even if a later step deletes it. Revoke it, and hand "
-    "it to a `run` step with `secrets`, which leaves no trace unless the step writes it down."
+    "it to a `run` step with `secrets`, which leaves no trace unless the step writes it down. "
+    "A `copy` step leaves out the files that .gitignore or .dockerignore lists."
 )
 _UNREAD = (
     "So not all of it was searched for secrets. Copy its files unpacked, or waive it if you know "
@@ -52,6 +53,9 @@ class SecretSearch:
         usual = [name for name, value in self.given.items() if not secret_rules.is_specific(value)]
         reasons = dict.fromkeys(self.unset, "is not set") | dict.fromkeys(usual, "is too short")
         notes = [f"Not searched for {name}, which {why}." for name, why in reasons.items()]
+        unread, _ = excuse(check.name, _unread_archives(layers), waivers)
+        if unread and check.status != "warning":  # the message is about other findings
+            notes.append(described(unread, _UNREAD))
         figures = {"unset": " ".join(self.unset)} if self.unset else {}
         message = "\n".join([check.message, *notes])
         return check.model_copy(update={"message": message, "figures": figures})
@@ -63,11 +67,7 @@ class SecretSearch:
             for number, layer in layers.items()
             for each in layer.secrets
         ]
-        found += [
-            Fault(f"{file} {why}", *_names(file), fix=_UNREAD, is_warning=True)
-            for layer in layers.values()
-            for file, why in layer.unread.items()
-        ]
+        found += _unread_archives(layers)
         if found:
             return check_of("no-secrets", found, waivers, _FIX)
         if self._all:
@@ -92,6 +92,14 @@ def needs_new_search(results: Results) -> bool:
     searches = (check for check in results.checks if check.name == "no-secrets")
     unset = (name for check in searches for name in str(check.figures.get("unset", "")).split())
     return any(map(is_set, unset))
+
+
+def _unread_archives(layers: Mapping[int, Layer]) -> list[Fault]:
+    return [
+        Fault(f"{file} {why}", *_names(file), fix=_UNREAD, is_warning=True)
+        for layer in layers.values()
+        for file, why in layer.unread.items()
+    ]
 
 
 def _names(file: str) -> list[str]:
