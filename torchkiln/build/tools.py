@@ -26,12 +26,13 @@ _UV = {
         sha256="90cdd39dec3db716a6cfcc3b90747c380c47ec5b5996f3c68df472f58ec34e77",
     ),
 }
+_INSTALLERS = ["layer.py", "install.py", "install_bytecode.py", "install_constraints.py"]
 _SCRIPTS = {
     "shell": ["layer.py"],
     "files": ["layer.py", "place.py"],
-    "pip": ["layer.py", "install.py", "install_bytecode.py"],
+    "pip": _INSTALLERS,
     "source": [
-        *("layer.py", "install.py", "install_bytecode.py"),
+        *_INSTALLERS,
         *("build_source.py", "build_cuda.py", "build_native.py", "build_usage.py"),
     ],
     "recipes": ["layer.py", "install_recipes.py", "install_bytecode.py"],

@@ -15,6 +15,7 @@ from importlib import invalidate_caches, metadata
 from pathlib import Path
 
 from install_bytecode import compile_packages  # type: ignore[import-not-found]
+from install_constraints import update_constraints  # type: ignore[import-not-found]
 
 
 def installed(name: str) -> metadata.Distribution | None:
@@ -22,13 +23,26 @@ def installed(name: str) -> metadata.Distribution | None:
     return next(iter(metadata.distributions(name=name)), None)
 
 
-def uv(*arguments: str | Path) -> None:
+def run_uv(*arguments: str | Path, output: int | None = None) -> int:
     """No setting of the base applies, so neither its indexes nor its constraints can interfere."""
     env = {name: value for name, value in os.environ.items() if not name.startswith("UV_")}
     command = [str(Path(__file__).with_name("uv")), "--offline", "--no-config", "--no-cache"]
     with tempfile.TemporaryDirectory() as scratch:  # uv leaves a lock file there
-        if status := subprocess.call([*command, *arguments], env=env | {"TMPDIR": scratch}):
-            sys.exit(status)
+        env["TMPDIR"] = scratch
+        return subprocess.call([*command, *arguments], env=env, stdout=output, stderr=output)
+
+
+def uv(*arguments: str | Path) -> None:
+    if status := run_uv(*arguments):
+        sys.exit(status)
+
+
+def is_met(requirement: str) -> bool:
+    """Whether the installed version fits. uv judges, as the image may not have `packaging`."""
+    options = ["--dry-run", "--break-system-packages", "--no-deps", "--no-index"]
+    command = ["pip", "install", *options, "--python", sys.executable, requirement]
+    is_address = "@" in requirement.partition(";")[0]
+    return not is_address and run_uv(*command, output=subprocess.DEVNULL) == 0
 
 
 def install(names: list[str], wheels: Path, python: str | Path = sys.executable) -> None:
@@ -112,6 +126,8 @@ def main(folder: Path) -> None:
         uv("pip", "uninstall", "--break-system-packages", "--python", sys.executable, *replaced)
     install(list(plan["install"]), folder)
     require(plan["install"])
+    changed = {name: installed(name) for name in [*plan["remove"], *plan["install"]]}
+    update_constraints({name: found and found.version for name, found in changed.items()}, is_met)
     compile_bytecode(list(plan["install"]))
 
 
