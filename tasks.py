@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from torchkiln import bundled, terminal
-from torchkiln.errors import Failed
+from torchkiln.errors import BadInput, Failed
 from torchkiln.tasks import namespace
 from torchkiln.tasks.chain import kiln_task
 from torchkiln.tasks.flag_help import JSON
@@ -21,19 +21,30 @@ if TYPE_CHECKING:
 
 
 @kiln_task(
+    quick="Run only what needs no engine and few processes, in about three minutes.",
     full="Run everything: the slow tests, those on the CUDA stack, and the exhaustive ones.",
     cuda="Run the tests on the CUDA stack instead. They need 25 GB of disk, and no GPU.",
     slow="Run the slow tests instead, such as certifying every shipped image.",
 )
-def check(run: Run, full: bool = False, cuda: bool = False, slow: bool = False) -> None:
+def check(
+    run: Run, quick: bool = False, full: bool = False, cuda: bool = False, slow: bool = False
+) -> None:
     """Run the linter, the type checker, the import rules and the tests."""
+    if quick and (full or cuda or slow):
+        raise BadInput("--quick leaves out the tests that the other flags ask for.", "Give one.")
     linters = [["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], ["lint-imports"]]
     parts = " or ".join(name for name, wanted in {"slow": slow, "cuda": cuda}.items() if wanted)
     marks = f"({parts}) and not full" if parts else "not (slow or cuda or full)"
-    pytest = ["pytest", "--durations=10", "-m", parts if full else marks, "-n2", "--dist=loadgroup"]
+    tests = ["-m", parts if full else marks, "--dist=loadgroup"]
+    if quick:
+        marks += " and (quick or not ranks)"
+        tests = ["-m", marks, "--dist=loadfile", "tests/unit", "tests/recipes"]
+    pytest = ["pytest", "--durations=10", "-n2", *tests]
     commands = [pytest] if parts else [*linters, pytest]
     # The tests start Python hundreds of times, so it has to keep what it compiles.
     env = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+    if quick:
+        env["OMP_NUM_THREADS"] = "1"  # each core has a worker, so torch's threads would only wait
     for program, *arguments in commands:
         terminal.say(f"\n$ {program} {shlex.join(arguments)}", "bold")
         command = [str(Path(sys.executable).with_name(program)), *arguments]

@@ -17,6 +17,13 @@ ROOT = HERE.parent.parent
 OPINIONS = {"positive": ["great", "lovely", "fine"], "negative": ["awful", "dull", "weak"]}
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.is_relative_to(HERE) and "cli" in item.fixturenames:
+            item.add_marker(pytest.mark.ranks)
+
+
 class Cli:
     """Runs `recipes` as a user of a checkout does."""
 

@@ -26,18 +26,21 @@ def test_sabotage_fails_its_own_recipe_and_no_other(cli, name, cause):
 
 
 @pytest.mark.parametrize(
-    ("name", "always", "only_with_several"),
+    ("name", "ranks", "always", "only_with_several"),
     [
-        ("fsdp", "parameters_per_rank_mib", r"_share$"),
-        ("nccl", "backend", r"_gb_per_s$"),
+        ("fsdp", 1, "parameters_per_rank_mib", r"_share$"),
+        pytest.param("fsdp", 2, "parameters_per_rank_mib", r"_share$", marks=pytest.mark.quick),
+        ("nccl", 1, "backend", r"_gb_per_s$"),
+        ("nccl", 2, "backend", r"_gb_per_s$"),
     ],
 )
-def test_one_rank_passes_but_claims_no_sharding_or_bandwidth(cli, name, always, only_with_several):
-    for ranks in (1, 2):
-        done = cli("run", name, "--ranks", ranks)
-        metrics = re.findall(r"^  (\w+): ", done.stdout, re.MULTILINE)
+def test_only_several_ranks_claim_sharding_or_bandwidth(
+    cli, name, ranks, always, only_with_several
+):
+    done = cli("run", name, "--ranks", ranks)
+    metrics = re.findall(r"^  (\w+): ", done.stdout, re.MULTILINE)
 
-        assert done.returncode == 0, done.stdout
-        assert always in metrics
-        assert ranks > 1 or not re.search("share|gb_per_s", done.stdout)
-        assert any(re.search(only_with_several, metric) for metric in metrics) == (ranks > 1)
+    assert done.returncode == 0, done.stdout
+    assert always in metrics
+    assert ranks > 1 or not re.search("share|gb_per_s", done.stdout)
+    assert any(re.search(only_with_several, metric) for metric in metrics) == (ranks > 1)

@@ -66,14 +66,17 @@ class Kiln:
             text=True,
         )
 
-    def __call__(self, *arguments, status=0, **env):
-        """Run a chain of tasks. It must end with `status`, and never with a traceback of ours."""
+    def run(self, arguments, env):
         with self.start(*arguments, **env) as process:
             try:
-                finished = Finished(None, *process.communicate(timeout=1400))
+                out, err = process.communicate(timeout=1400)
             finally:
                 process.terminate()
-        finished.status = process.returncode
+        return Finished(process.returncode, out, err)
+
+    def __call__(self, *arguments, status=0, **env):
+        """Run a chain of tasks. It must end with `status`, and never with a traceback of ours."""
+        finished = self.run(arguments, env)
         assert finished.status == status, finished.text
         assert "\nTraceback (most recent call last)" not in f"\n{finished.err}", finished.text
         return finished

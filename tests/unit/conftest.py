@@ -2,10 +2,10 @@ import os
 
 import pytest
 
+from tests.support.in_process import InProcessKiln
 from tests.support.locking import index, lock, other  # noqa: F401
 from tests.support.released import release  # noqa: F401
 from tests.support.scanning import site  # noqa: F401
-from tests.support.workspace import Kiln
 
 
 @pytest.fixture(autouse=True)
@@ -16,10 +16,10 @@ def no_settings_of_this_machine(monkeypatch):
 
 @pytest.fixture
 def kiln(tmp_path):
-    """A workspace that finds no engine."""
+    """A workspace that finds no engine, and whose commands run in this process."""
     env = {
         "DOCKER_HOST": f"unix://{tmp_path}/absent.sock",
         "TORCHKILN_HOME": str(tmp_path / "home"),
     }
     (tmp_path / "workspace/images").mkdir(parents=True)
-    return Kiln(tmp_path / "workspace", env | {"TORCHKILN_GPUS": "none"})
+    return InProcessKiln(tmp_path / "workspace", env | {"TORCHKILN_GPUS": "none"})
