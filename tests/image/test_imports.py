@@ -9,6 +9,8 @@ from torchkiln.certify.image.changes import (
     affected,
     dependencies,
     letters,
+    needing_a_gpu,
+    not_tried,
 )
 
 
@@ -34,7 +36,8 @@ def is_inner(module, image):
     return "._" in module and module.partition(".")[0] in image.owners
 
 
-def test_packages_import(against_base, image, base, expected, modules):
+def test_packages_import(against_base, image, base, expected, modules, record_property):
+    record_property("not-tried", not_tried(needing_a_gpu(image.imports(modules))))
     needed = dependencies(image, expected.asked)
 
     def is_unused(module, attempt):
@@ -85,12 +88,16 @@ def test_torch_is_switched_on(against_base, image, modules):
     against_base(without_torch, "It wants a newer torch. Take an older release in a `pip` step.")
 
 
-def test_listed_modules_import(against_base, image, expected):
+def test_listed_modules_import(against_base, image, expected, record_property):
     if not expected.imports:
         pytest.skip("the spec lists no `imports`")
+    untried = needing_a_gpu(image.imports(expected.imports))
+    if {*untried} == {*expected.imports}:
+        pytest.skip(not_tried(untried))
+    record_property("not-tried", not_tried(untried))
     failed = [
         import_fault(image, module, attempt)
         for module, attempt in image.imports(expected.imports).items()
-        if attempt.error and not NEEDS_A_GPU.search(attempt.error)
+        if attempt.error and module not in untried
     ]
     against_base.report(failed, "The spec lists it under `imports`.")

@@ -1,8 +1,10 @@
 """What was added can be used, and not only imported."""
 
+import json
+
 import pytest
 
-from torchkiln.certify.faults import Fault
+from torchkiln.certify.faults import NOT_TRIED, Fault
 from torchkiln.certify.image.changes import (
     ABSENT_MODULE,
     NEEDS_A_GPU,
@@ -10,8 +12,12 @@ from torchkiln.certify.image.changes import (
     claims_of,
     dependencies,
     letters,
+    needing_a_gpu,
+    not_tried,
 )
+from torchkiln.certify.image.examined import Attempt
 from torchkiln.lock.environment import name_of, requirements_of
+from torchkiln.lock.protection import protected_packages
 
 TRAINING_LIBRARIES = ("accelerate", "lightning", "peft", "pytorch_lightning", "transformers", "trl")
 # What an operator includes when it compiles at first use, and the package that has it.
@@ -27,7 +33,7 @@ BUILD_IT_WHOLE = (
 )
 
 
-def test_commands_start(against_base, image, base, expected):
+def test_commands_start(against_base, image, base, expected, record_property):
     touched, needed = set(affected(image, base)), dependencies(image, expected.asked)
     before = base.commands if base else {}
     # A system's programs are not run: some end other processes, whatever they are asked.
@@ -52,6 +58,7 @@ def test_commands_start(against_base, image, base, expected):
         text = f"`{name} --help` fails: {attempt.error}"
         return Fault(text, name, command.file, command.package, is_warning=is_minor)
 
+    record_property("not-tried", not_tried(needing_a_gpu(errors(image, names))))
     faults = {
         name: fault(name, attempt)
         for name, attempt in errors(image, names).items()
@@ -120,18 +127,46 @@ def severity_of(half, *, is_from_an_index):
     return "failed" if not guard or half["is_inside"] or half["is_namesake"] else None
 
 
-def test_libraries_train(against_base, image):
-    def installed(examined):
-        return [name for name in TRAINING_LIBRARIES if name in examined.owners]
-
+def test_libraries_train(against_base, image, record_property):
     def failures(examined):
+        untried = untried_steps(examined)
         return {
             name: Fault(f"a step with {name} fails: {attempt.error}", name, examined.owners[name])
-            for name, attempt in examined.attempts("training_steps", installed(examined)).items()
-            if attempt.error and not NEEDS_A_GPU.search(attempt.error)
+            for name, attempt in training_steps(examined).items()
+            if attempt.error and name not in untried
         }
 
-    if not installed(image):
+    if not training_steps(image):
         pytest.skip("the image has none of the libraries that it tries")
     fix = "Their requirements leave out what does not fit. Take releases of about the same date."
     against_base(failures, fix)
+    if untried := untried_steps(image):
+        pytest.skip(not_tried(untried))
+    if hidden := ", ".join(gpu_only_modules(image)):
+        text = f"{NOT_TRIED} with what needs a GPU's driver: the steps ran without {hidden}."
+        record_property("not-tried", text)
+
+
+def gpu_only_modules(image):
+    """The modules of the GPU stack that cannot load without a driver."""
+    names = image.survey.packages.keys() & protected_packages(image.inventory.distributions)
+    modules = [module for name in names for module in image.survey.packages[name].modules]
+    return needing_a_gpu(image.imports(modules))
+
+
+def training_steps(image):
+    """A step with each library that the image has, as if the GPU-only modules were absent.
+
+    peft imports Transformer Engine wherever it finds it, and transformers and trl import peft.
+    """
+    if not (libraries := [name for name in TRAINING_LIBRARIES if name in image.owners]):
+        return {}
+    outcomes = image.ask("training_steps", [json.dumps(gpu_only_modules(image)), *libraries])
+    return {name: Attempt(**outcome) for name, outcome in outcomes.items()}
+
+
+def untried_steps(image):
+    """The libraries that want a GPU themselves, or cannot do without a module that does."""
+    steps, hidden = training_steps(image), gpu_only_modules(image)
+    lacking = [name for name, step in steps.items() if any(m in (step.error or "") for m in hidden)]
+    return sorted({*needing_a_gpu(steps), *lacking})

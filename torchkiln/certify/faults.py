@@ -3,6 +3,8 @@
 from collections.abc import Collection, Iterable
 from typing import Self
 
+NOT_TRIED = "Not tried"
+"""Begins the line of a result that says what the check had to leave out."""
 _MAX_SHOWN = 6
 
 

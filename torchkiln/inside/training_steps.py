@@ -1,13 +1,16 @@
-"""A probe: one real training step with each library, on the CPU. Arguments: their modules.
+"""A probe: one real training step with each library, on the CPU.
 
+Arguments: a JSON list of the modules to hide from them, and then the libraries' modules.
 These calls have to mean the same in every release since 2024, so keywords are offered, not assumed.
 """
 
 from __future__ import annotations
 
 import inspect
+import json
 import os
 import signal
+import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -148,12 +151,14 @@ STEPS: dict[str, Callable[[], None]] = {
 }
 
 
-def step(library: str) -> Outcome:
+def step(hidden: list[str], library: str) -> Outcome:
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]  # None is "not installed"
     signal.alarm(SECONDS)  # a batch's limit is for small imports
     STEPS[library]()
     return {}
 
 
-def main(libraries: list[str]) -> object:
+def main(arguments: list[str]) -> object:
+    hidden, *libraries = arguments
     os.environ["HF_HUB_OFFLINE"] = "1"
-    return attempt_all(libraries, step)
+    return attempt_all(libraries, partial(step, json.loads(hidden)))

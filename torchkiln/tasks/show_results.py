@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from torchkiln import terminal
+from torchkiln.certify.faults import NOT_TRIED
 from torchkiln.certify.verdict import Verdict, best_hardware
 from torchkiln.formats.levels import reaches
 from torchkiln.formats.results import Check, Results
@@ -42,6 +43,8 @@ def _show_summary(name: str, checks: list[Check]) -> None:
         elif check.status in ("inherited", "waived", "warning"):
             verb = "warns" if check.status == "warning" else f"is {check.status}"
             terminal.show(f"  {check.label} {verb}. {' '.join(check.message.split())}")
+        elif check.status == "passed" and check.message.startswith(NOT_TRIED):
+            terminal.show(f"  {check.label} passed in part. {check.message}")
     for reason, names in by_reason.items():
         few = f" ({', '.join(dict.fromkeys(names))})" if len(names) <= _MAX_NAMES else ""
         terminal.show(f"  {len(names)} not run: {reason}{few}")

@@ -2,9 +2,11 @@
 
 import json
 import re
+from collections.abc import Mapping
 from typing import Any
 
-from torchkiln.certify.image.examined import Examined
+from torchkiln.certify.faults import NOT_TRIED
+from torchkiln.certify.image.examined import Attempt, Examined
 from torchkiln.lock.environment import name_of, requirements_of
 
 NEEDS_A_GPU = re.compile(
@@ -12,6 +14,16 @@ NEEDS_A_GPU = re.compile(
     r"0 active drivers|CUDA driver version is insufficient|NVML Shared Library Not Found"
 )
 ABSENT_MODULE = re.compile(r"ModuleNotFoundError: No module named '(\w+)'")
+
+
+def needing_a_gpu(attempts: Mapping[str, Attempt]) -> list[str]:
+    """The names of the attempts that failed for want of a GPU, which image checks never have."""
+    return sorted(name for name, each in attempts.items() if NEEDS_A_GPU.search(each.error or ""))
+
+
+def not_tried(names: list[str]) -> str:
+    """What a check says of the things that it excuses for want of a GPU."""
+    return f"{NOT_TRIED}, for want of a GPU's driver: {', '.join(names)}." if names else ""
 
 
 def letters(name: str) -> str:

@@ -67,6 +67,7 @@ class _Recorder:
             for text in (str(text) for key, text in notes if key == kind):
                 status = kind if status == "passed" else status
                 lines.append(f"Warning: {text}" if kind == "warning" != status else text)
+        lines += [str(text) for key, text in notes if key == "not-tried"]
         if name not in self.checks or self.checks[name].status != "failed":
             self.checks[name] = Check(
                 name=name,
