@@ -1,6 +1,7 @@
 """Low-rank adapters, through peft."""
 
 import re
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -25,6 +26,9 @@ class Lora:
 
     def add_to(self, network: Any) -> Any:
         """Changes `network` in place, and returns peft's wrapper, which only saving needs."""
+        if not torch.cuda.is_available():
+            # peft imports Transformer Engine wherever it finds it, and that may need a driver.
+            sys.modules.setdefault("transformer_engine", None)  # type: ignore[arg-type]
         import peft
 
         settings = peft.LoraConfig(
