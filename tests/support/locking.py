@@ -8,7 +8,8 @@ from torchkiln.formats.inventory import Distribution, Inventory
 from torchkiln.formats.lock import LockedBase
 from torchkiln.lock.indexes import host_indexes
 from torchkiln.lock.protection import protected_packages
-from torchkiln.lock.sections import Renewal, lock_sections
+from torchkiln.lock.renewal import Pin, Renewal
+from torchkiln.lock.sections import lock_sections
 from torchkiln.spec.settings import Settings
 from torchkiln.spec.workspace import Workspace
 
@@ -86,7 +87,7 @@ def lock(kiln, index, tmp_path):
             python="3.10.12", gpu_stack={}, protected=protected_packages(installed),
             packages=inventory.versions,
         )  # fmt: skip
-        kept = {p.name: p for section in pins for p in section.added if p.name not in upgrades}
+        kept = [Pin(p) for section in pins for p in section.added if p.name not in upgrades]
         renewal, sections = Renewal(kept, frozenset(upgrades)), []
         settings = Settings(home=tmp_path / "home")
         for variant in lock.variant.lineage:

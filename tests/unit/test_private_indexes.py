@@ -173,3 +173,20 @@ def test_an_index_on_disk_claims_no_name_that_it_lacks(lock, index, other, monke
     other.wheel("tool", "1.0"), index.wheel("public", "1.0")
     monkeypatch.setenv("PIP_EXTRA_INDEX_URL", (other.folder / "simple").as_uri())
     assert added(lock(["pip: public"])) == {"public": "1.0"}
+
+
+@pytest.mark.parametrize("first", ["pip: outer", "pip: inner==1.0"])
+def test_a_namesake_that_an_earlier_step_installed_is_replaced(lock, other, ours, first):
+    sections = lock(steps := [first, f"{{pip: inner, indexes: '{other.url}'}}"])
+    assert files(sections)["inner"] == ours
+    assert [each.added for each in lock(steps, pins=sections)] == [each.added for each in sections]
+
+
+def test_without_the_public_index_the_steps_main_one_stands_for_it(
+    lock, index, other, ours, monkeypatch
+):
+    with serve_index(index.folder) as gone:
+        monkeypatch.setenv("PIP_INDEX_URL", gone.url)
+    assert (
+        files(lock([f"pip: outer -i {index.url} --extra-index-url {other.url}"]))["inner"] == ours
+    )

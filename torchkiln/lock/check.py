@@ -1,6 +1,6 @@
 """Checks a lock against its spec. It looks only at the result, and uses nothing of the resolver."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
@@ -12,7 +12,7 @@ from packaging.version import InvalidVersion, Version
 
 from torchkiln.credentials import without_userinfo
 from torchkiln.formats.inventory import Distribution
-from torchkiln.formats.lock import LockedBase, LockedPackage, Section, packages_after
+from torchkiln.formats.lock import LockedBase, Origin, Section, packages_after
 from torchkiln.lock.fetcher import Fetcher
 from torchkiln.lock.index_client import listed_sha256
 from torchkiln.lock.target import Target
@@ -20,6 +20,7 @@ from torchkiln.spec.project import with_metadata
 from torchkiln.spec.requirements import PipRequest
 from torchkiln.spec.steps.pip import PipStep
 from torchkiln.spec.steps.step import LockedStep
+from torchkiln.spec.steps.uninstall import UninstallStep
 from torchkiln.spec.variant import VENDOR_NAMES, Variant
 from torchkiln.spec.wanted import Wanted
 
@@ -41,7 +42,7 @@ class LockCheck:
     variant: Variant
     base: LockedBase
     sections: Sequence[Section]
-    """Those of the whole lineage."""
+    """Those of the lineage, from the oldest ancestor on."""
 
     def broken_requirements(self) -> Iterator[str]:
         """What a step or an ancestor asks for, and the final packages do not give."""
@@ -83,49 +84,24 @@ class LockCheck:
                 if outcome.owner is self.variant and not is_known:
                     yield f"{holder} {version} needs {need}, which {step.where} leaves unmet"
 
-    def foreign_files(self, fetcher: Fetcher, packages: Sequence[LockedPackage]) -> Iterator[str]:
-        """The packages of a step that are not the files of the index that is named for them."""
-        client, request = fetcher.client, fetcher.pip_request
-        indexes = client.configured
+    def foreign_files(self, fetcher: Fetcher, ignoring: Collection[Origin] = ()) -> Iterator[str]:
+        """The files that the last section's step uses, and that are not those of its indexes."""
+        client, request, section = fetcher.client, fetcher.pip_request, self.sections[-1]
         hashed = {digest for w in (*request.wanted, *request.constraints) for digest in w.hashes}
-        for package in packages:
-            name, origin = package.name, package.origin
-            if origin.kind != "index" or origin.sha256 in hashed:
+        origins = {package.name: package.origin for each in self.sections for package in each.added}
+        for name in sorted(origins.keys() & section.versions.keys()):
+            origin = origins[name]
+            if origin.kind != "index" or origin.sha256 in hashed or origin in ignoring:
                 continue
-            sources = [each.index for each in self._applying(indexes.sources) if each.name == name]
-            pages = {
-                place: links
-                for place in filter(None, sources[:1] or indexes.named)
-                if (links := client.links_at(place, name))
-            }
-            holders = [
-                place
-                for place, links in pages.items()
-                for link in links
-                if link.filename == origin.file
-                and fetcher.downloader.sha256(link, request.where) == origin.sha256
-            ]
-            if len(set(holders)) == len(pages) and (pages or not sources):
-                continue
-            private = sources[:1] or [p for p in pages if not self._is_mirror(fetcher, p, name)]
-            if private and not set(holders) & set(private):
-                index = without_userinfo(str(private[0]))
+            sources = self._applying(client.configured.sources)
+            bound = [str(each.index) for each in sources if each.name == name][:1]
+            places = bound or [p for p in client.configured.named if client.links_at(p, name)]
+            lacking = [place for place in places if not _has_file(fetcher, place, name, origin)]
+            if lacking and not bound:
+                places = [place for place in places if not _is_mirror(fetcher, place, name)]
+            if places and set(places) <= set(lacking):
+                index = without_userinfo(places[0])
                 yield f"{name} must come from {index}, and its {origin.file} is another index's"
-
-    def _is_mirror(self, fetcher: Fetcher, place: str, name: str) -> bool:
-        client, where = fetcher.client, fetcher.pip_request.where
-        public = [url for url in client.places if client.configured.is_public(url)]
-        public = public or [url for url in [client.configured.public] if url]
-        own = {link.filename: link for link in client.links_at(place, name)}
-        pairs = [
-            (own[e.filename], e)
-            for url in public
-            for e in client.links_at(url, name)
-            if e.filename in own
-        ]
-        pairs.sort(key=lambda pair: not all(map(listed_sha256, pair)))
-        sha256 = fetcher.downloader.sha256
-        return any(sha256(one, where) == sha256(other, where) for one, other in pairs)
 
     @property
     def _outcomes(self) -> list[_Outcome]:
@@ -160,7 +136,7 @@ class LockCheck:
     def _may_move(self, mover: _Outcome, wanted: Wanted, is_own: bool) -> bool:
         """Whether the spec says, at the step that does it, that this requirement shall not hold."""
         name, request = str(wanted.name), mover.request
-        if name in mover.section.removed and not is_own:
+        if isinstance(mover.step, UninstallStep):
             return True
         overrides = [each for each in request.overrides if each.name == name]
         if is_own and overrides and not (request.is_typed(wanted) and name in mover.after):
@@ -204,6 +180,20 @@ class LockCheck:
     @property
     def _target(self) -> Target:
         return Target(self.base.python, glibc="", platform=self.base.platform)
+
+
+def _has_file(fetcher: Fetcher, place: str, name: str, origin: Origin) -> bool:
+    same = (link for link in fetcher.client.links_at(place, name) if link.filename == origin.file)
+    where = fetcher.pip_request.where
+    return any(fetcher.downloader.sha256(link, where) == origin.sha256 for link in same)
+
+
+def _is_mirror(fetcher: Fetcher, place: str, name: str) -> bool:
+    own = {link.filename: link for link in fetcher.client.links_at(place, name)}
+    pairs = [(own[e.filename], e) for e in fetcher.client.public_links(name) if e.filename in own]
+    pairs.sort(key=lambda pair: not all(map(listed_sha256, pair)))  # These need no download.
+    sha256, where = fetcher.downloader.sha256, fetcher.pip_request.where
+    return any(sha256(one, where) == sha256(other, where) for one, other in pairs)
 
 
 def _version(name: str, packages: Mapping[str, str]) -> str | None:

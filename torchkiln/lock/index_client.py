@@ -73,6 +73,7 @@ class IndexClient:
     def __init__(self, indexes: Indexes):
         self.configured = indexes
         self._with_login: dict[str, str] = {}
+        self._reaches_public = True
         self._files: dict[tuple[str, str], list[Link]] = {}
         self._pages: dict[tuple[str, str], list[Link]] = {}
         verifying, trusting = _tls(indexes, verify=True), _tls(indexes, verify=False)
@@ -111,6 +112,22 @@ class IndexClient:
     def links(self, project: str) -> dict[str, list[Link]]:
         """A project's files by place. Each must respond: uv would skip one that refuses it."""
         return {place: self.links_at(place, project) for place in self.places}
+
+    def public_links(self, project: str) -> list[Link]:
+        """A project's public files, also where `--index-url` has taken the public index away.
+
+        If this host cannot reach that index, the step's main one stands for it.
+        """
+        indexes = self.configured
+        places = list(filter(indexes.is_public, self.places))
+        if indexes.public and not any(map(indexes.is_pypi, places)):
+            try:
+                if self._reaches_public:
+                    self.links_at(indexes.public, project)
+            except Unavailable:
+                self._reaches_public = False
+            places += [indexes.public] if self._reaches_public else indexes.urls[:1]
+        return [link for place in places for link in self.links_at(place, project)]
 
     def search(self, project: str, problems: list[KilnError]) -> Iterator[Link]:
         """A project's files, from as few places as are needed. One that fails adds a problem."""

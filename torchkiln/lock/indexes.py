@@ -51,7 +51,10 @@ class Indexes:
     """Whether the spec names any of these, and not only the host's configuration."""
 
     def is_public(self, url: str) -> bool:
-        return is_well_known(url) or _plain(url) == _plain(self.public or "")
+        return is_well_known(url) or self.is_pypi(url)
+
+    def is_pypi(self, url: str) -> bool:
+        return _plain(url) == _plain(self.public or "")
 
     def proxy_for(self, url: str) -> str | None:
         proxy = self.proxy or select_proxy(url, get_environ_proxies(url))

@@ -117,7 +117,7 @@ class Newest:
             causes = [each.cause for each in conflicts.errors[:_MAX_REASONS]]
             # Locks are committed, and hold no index's address.
             reason = re.sub(r"\S+://[^\s,]+", "its own index", " ".join(causes))
-            return reason, f"{conflicts.errors[0].fix} {accept}"
+            return reason, f"{accept} Otherwise: {conflicts.errors[0].fix}"
         changes = {n: v for n, v in other.versions.items() if solution.versions.get(n) != v}
         clashes = self._clashes(name, changes, later) + [
             f"{name} {best.public} needs an older {each} than {now}"

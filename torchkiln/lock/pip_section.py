@@ -38,11 +38,15 @@ class PipSection:
     fetcher: Fetcher
     environment: Environment
     earlier: Standing
+    installed: dict[str, LockedPackage]
+    """What the earlier steps have added."""
     pins: dict[str, LockedPackage]
     upgrades: frozenset[str]
     run_job: RunJob
     _extras: list[Wanted] = field(default_factory=list)
     """Extras that are in use, and that uv would drop in an upgrade or under an override."""
+    _namesakes: set[str] = field(default_factory=set)
+    """Installed packages that this step's indexes have as private ones, in other files."""
     _sources: dict[Origin, LockedPackage] = field(default_factory=dict)
     """The source releases that uv has chosen so far, with what their backends said."""
 
@@ -114,8 +118,14 @@ class PipSection:
             name: without_urls(distribution_of(package, self.fetcher))
             for name, package in self._settled.packages.items()
         }
-        problem = self._demands.problem(requirements, given)
+        problem = replace(self._demands.problem(requirements, given), reinstall={*self._namesakes})
         solution = Newest(self._resolver, problem, self._wanted).solve()
+        used = (self.installed[name] for name in solution.relies_on if name in self.installed)
+        if namesakes := {
+            each.name for each in used if not self._resolver.may_supply(each, problem)
+        }:
+            self._namesakes.update(namesakes)
+            return self._solve()
         if source := next(filter(None, map(self._demands.source_of, solution.new)), None):
             self._settled.add(source)
             return self._solve()

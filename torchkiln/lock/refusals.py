@@ -194,7 +194,7 @@ class Wording:
 def _candidates(name: str, problem: Problem, resolver: Resolver) -> set[Version]:
     if name in problem.given:
         return {Version(problem.given[name].version)}
-    installed = problem.environment.version(name)
+    installed = problem.installed(name)
     return resolver.listing(name, problem).usable_if_pinned | ({installed} if installed else set())
 
 

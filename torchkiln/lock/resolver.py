@@ -103,6 +103,17 @@ class Resolver:
         key = (name, target, frozenset(hashes), frozenset(formats))
         return self._listings.setdefault(key, ProjectFiles(name, supply, target, formats))
 
+    def may_supply(self, package: LockedPackage, problem: Problem) -> bool:
+        """Whether the indexes that the spec names allow a file that was locked before."""
+        origin, where = package.origin, self.fetcher.pip_request.where
+        is_open = origin.kind == "index" and origin.sha256 not in problem.hashes(package.name)
+        if not (is_open and self.fetcher.client.configured.is_declared):
+            return True
+        supply = self.listing(package.name, problem).supply
+        same = (link for link in supply.links if link.filename == origin.file)
+        sha256 = self.fetcher.downloader.sha256
+        return not supply.places or any(sha256(link, where) == origin.sha256 for link in same)
+
     def describe(self, name: str, version: str, file: str, found: Distribution) -> None:
         """Tell uv what a release needs, in place of what it would read or assume."""
         offer = without_urls(found).model_copy(update={"version": version})
@@ -149,7 +160,7 @@ class Resolver:
                 continue
             chosen = {name: choice for name, choice in choices.items() if name not in problem.given}
             kept = [
-                n for n, each in chosen.items() if Version(each.version) == environment.version(n)
+                n for n, each in chosen.items() if Version(each.version) == problem.installed(n)
             ]
             new = [(name, choice) for name, choice in chosen.items() if name not in kept]
             files = map_in_parallel(
@@ -160,7 +171,7 @@ class Resolver:
                 break
         limits: Guards = {}
         for name, choice in (pair for pair, file in zip(new, files, strict=True) if not file):
-            listing, installed = self.listing(name, problem), environment.version(name)
+            listing, installed = self.listing(name, problem), problem.installed(name)
             limits |= guards.has_a_file(name, Version(choice.version), listing, installed)
         solution = Solution(
             {name: file for (name, _), file in zip(new, files, strict=True) if file},
@@ -197,12 +208,7 @@ class Resolver:
             return False
         if origin.is_wheel and problem.environment.target.rank(origin.file or "") is None:
             return False
-        if hashes or not self.fetcher.client.configured.is_declared:
-            return not hashes or origin.sha256 in hashes
-        supply, where = self.listing(name, problem).supply, self.fetcher.pip_request.where
-        same = (link for link in supply.links if link.filename == origin.file)
-        sha256 = self.fetcher.downloader.sha256
-        return not supply.places or any(sha256(link, where) == origin.sha256 for link in same)
+        return (not hashes or origin.sha256 in hashes) and self.may_supply(pin, problem)
 
     def _unfit(self, solution: Solution, problem: Problem) -> Guards:
         def of(name: str, choice: ChosenFile) -> Guards:

@@ -1,14 +1,13 @@
 """Locks a variant's steps in order, each against the base and all that came before it."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
 from torchkiln.errors import BadInput, Failed, KilnError, Several
 from torchkiln.formats.inventory import Distribution, Inventory
-from torchkiln.formats.lock import Lock, LockedBase, LockedPackage, Section
+from torchkiln.formats.lock import LockedBase, Section
 from torchkiln.lock.check import LockCheck
 from torchkiln.lock.conflicts import Conflicts
 from torchkiln.lock.environment import Environment, name_of
@@ -16,6 +15,7 @@ from torchkiln.lock.fetcher import Fetcher
 from torchkiln.lock.layers import LARGE_BYTES, group_wheels
 from torchkiln.lock.pip_section import PipSection
 from torchkiln.lock.protection import linked_against
+from torchkiln.lock.renewal import Renewal
 from torchkiln.lock.settled import distribution_of
 from torchkiln.lock.side_effects import warn_of_side_effects
 from torchkiln.lock.sources import RunJob, SourceJob
@@ -26,46 +26,6 @@ from torchkiln.spec.steps.pip import PipStep
 from torchkiln.spec.steps.step import LockedStep
 from torchkiln.spec.steps.uninstall import UninstallStep
 from torchkiln.spec.variant import Variant, names_package
-
-
-@dataclass(frozen=True)
-class Renewal:
-    """What a new lock takes over from the old one."""
-
-    pins: dict[str, LockedPackage]
-    upgrades: frozenset[str] = frozenset()
-    layers: Sequence[list[str]] = ()
-    built_on: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
-    """For each package that is built with options, the versions that its backend saw."""
-
-    @classmethod
-    def of(cls, old: Lock | None, base: LockedBase, upgrades: Collection[str]) -> "Renewal":
-        """A source package's build metadata is valid only for the base that it came from."""
-        same_base = old and (old.base.digest, old.base.platform) == (base.digest, base.platform)
-        pins = {
-            package.name: package if same_base else package.model_copy(update={"build": None})
-            for section in (old.sections if old else [])
-            for package in section.added
-            if package.name not in upgrades
-        }
-        layers = [group for each in (old.sections if old else []) for group in each.layers or ()]
-        built_on = {
-            package.name: old.packages_before(position)
-            for position, section in enumerate(old.sections if old else [])
-            for package in section.added
-            if old and package.build and package.build.options
-        }
-        return cls(pins, frozenset(upgrades), layers, built_on)
-
-    def pins_at(self, environment: Environment) -> dict[str, LockedPackage]:
-        """A build with options may take its requirements from the packages that it finds."""
-        versions = {name: found.version for name, found in environment.installed.items()}
-        return {
-            name: pin
-            if self.built_on.get(name, versions) == versions
-            else pin.model_copy(update={"build": None})
-            for name, pin in self.pins.items()
-        }
 
 
 def lock_sections(
@@ -98,8 +58,12 @@ def lock_sections(
     standing = Standing()
 
     def locking(step: PipStep, now: Environment, earlier: Standing, run: RunJob) -> PipSection:
-        pins, fetcher = renewal.pins_at(now), Fetcher.of(settings, variant, step)
-        return PipSection(step, fetcher, now, earlier, pins, renewal.upgrades, run)
+        pins, fetcher = (
+            renewal.pins_at(now, sections[len(inherited) :]),
+            Fetcher.of(settings, variant, step),
+        )
+        added = {package.name: package for each in sections for package in each.added}
+        return PipSection(step, fetcher, now, earlier, added, pins, renewal.upgrades, run)
 
     for position, step in enumerate(steps):
         is_own = position >= len(inherited)
@@ -117,7 +81,7 @@ def lock_sections(
                 raise _with_later_conflicts(
                     conflicts, pip, steps[position + 1 :], locking
                 ) from None
-            _check_files(LockCheck(variant, base, []), pip, section)
+            _check_files(LockCheck(variant, base, [*sections, section]), pip)
             sizes = _wheel_sizes(section, pip.fetcher)
             layers = group_wheels(sizes, section.named, renewal.layers, room)
             section = section.model_copy(update={"layers": layers})
@@ -177,12 +141,11 @@ def _with_later_conflicts(
     return Several(errors)
 
 
-def _check_files(check: LockCheck, pip: PipSection, section: Section) -> None:
+def _check_files(check: LockCheck, pip: PipSection) -> None:
     """A file that the lock keeps is looked up only in indexes that the spec names."""
-    kept = [] if pip.fetcher.client.configured.is_declared else pip.pins.values()
-    origins = {pin.origin for pin in kept}
-    packages = [each for each in section.added if each.origin not in origins]
-    _require_none(list(check.foreign_files(pip.fetcher, packages)), check.variant)
+    known = {each.origin for each in (*pip.pins.values(), *pip.installed.values())}
+    ignoring = () if pip.fetcher.client.configured.is_declared else known
+    _require_none(list(check.foreign_files(pip.fetcher, ignoring)), check.variant)
 
 
 def _require_none(faults: list[str], variant: Variant) -> None:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from unearth.link import Link
 
-from torchkiln.errors import Unavailable
 from torchkiln.lock.fetcher import Fetcher
 from torchkiln.lock.index_client import listed_sha256
 from torchkiln.lock.target import Target
@@ -47,7 +46,7 @@ def source_index(name: str, fetcher: Fetcher, target: Target) -> str | None:
     return next((each.index for each in sources if target.applies(each.marker)), None)
 
 
-def share_a_file(ones: list[Link], others: list[Link], fetcher: Fetcher) -> bool:
+def _share_a_file(ones: list[Link], others: list[Link], fetcher: Fetcher) -> bool:
     """Anyone can publish a file under the same name, so the content has to be the same."""
     if {*map(listed_sha256, ones)} & {*map(listed_sha256, others)} - {None}:
         return True
@@ -60,13 +59,6 @@ def share_a_file(ones: list[Link], others: list[Link], fetcher: Fetcher) -> bool
 
 def _private_places(name: str, pages: dict[str, list[Link]], fetcher: Fetcher) -> list[str]:
     """The named places that have this package, and do not just mirror the public project."""
-    indexes = fetcher.client.configured
-    named = [place for place in pages if place in indexes.named]
-    public = [link for place in pages if indexes.is_public(place) for link in pages[place]]
-    if len(named) > 1 and indexes.public and indexes.public not in indexes.urls:
-        # `--index-url` has taken the public index away, and one of the others may mirror it.
-        try:
-            public += fetcher.client.links_at(indexes.public, name)
-        except Unavailable:
-            public += pages.get(next(iter(indexes.urls), ""), [])
-    return [place for place in named if not share_a_file(pages[place], public, fetcher)]
+    named = [place for place in pages if place in fetcher.client.configured.named]
+    public = fetcher.client.public_links(name) if named and len(pages) > 1 else []
+    return [place for place in named if not _share_a_file(pages[place], public, fetcher)]

@@ -65,6 +65,8 @@ class Problem:
     preferences: Mapping[str, str] = field(default_factory=dict)
     given: Mapping[str, Distribution] = field(default_factory=dict)
     """Packages that are settled already, because they come from a URL, a path or a source build."""
+    reinstall: Collection[str] = ()
+    """Installed packages that will not do as they are, whatever their version."""
     dependencies: bool = True
     prereleases: bool = False
     only_binary: Collection[str] = ()
@@ -83,6 +85,10 @@ class Problem:
         stated = self.overrides if name in self.overridden else self.requirements
         applies = self.environment.target.applies
         return [w for w in (*stated, *self.constraints) if w.name == name and applies(w.marker)]
+
+    def installed(self, name: str) -> Version | None:
+        """The version that the image has, if that may stay."""
+        return None if name in self.reinstall else self.environment.version(name)
 
     def without(self, wanted: Wanted) -> "Problem":
         lists = (self.requirements, self.constraints, self.overrides)
@@ -183,7 +189,7 @@ def _write_inputs(problem: Problem, offers: Offers, indexes: Indexes, folder: Pa
     constraints, preferences = [*constraints, *problem.limits], {}
     for (name, _), distribution in offers.items():
         write_stub(stubs, name, distribution, environment.target.best_tag)
-    offered = {n: environment.as_offered(n) for n in environment.names if environment.version(n)}
+    offered = {n: environment.as_offered(n) for n in environment.names if problem.installed(n)}
     for name, distribution in {**offered, **problem.given}.items():
         stub = write_stub(stubs, name, distribution, environment.target.best_tag)
         preferences[name] = distribution.version

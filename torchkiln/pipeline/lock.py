@@ -23,7 +23,8 @@ from torchkiln.lock.local_projects import as_they_are
 from torchkiln.lock.lockfile import checksum, indexes_checksum, lock_name, read_lock, write_lock
 from torchkiln.lock.probes import CachedRunner
 from torchkiln.lock.protection import protected_packages
-from torchkiln.lock.sections import Renewal, lock_sections
+from torchkiln.lock.renewal import Renewal
+from torchkiln.lock.sections import lock_sections
 from torchkiln.lock.side_effects import conflict_warnings
 from torchkiln.lock.sources import SourceJob
 from torchkiln.pipeline.run import Run
@@ -142,7 +143,7 @@ def _why_stale(locker: Locker, variant: Variant, lock: Lock, ancestors: list[Loc
         if locker.is_frozen:
             raise
         return "has other build tools than a local project needs now"
-    return stale or foreign_file(services, variant, lock)
+    return stale or foreign_file(services, variant, lock, ancestors)
 
 
 def _repeat_warnings(variant: Variant, lock: Lock) -> None:

@@ -97,18 +97,21 @@ def staleness(
     return None
 
 
-def foreign_file(services: Services, variant: Variant, lock: Lock) -> str | None:
+def foreign_file(
+    services: Services, variant: Variant, lock: Lock, ancestors: list[Lock]
+) -> str | None:
     """Like `staleness`, for a lock whose files were not checked against the indexes named now."""
     settings, indexes = services.settings, indexes_checksum(variant)
     checked = cache.entry(settings.home, ["indexes", indexes, lock.fingerprint])
     if indexes in (None, lock.indexes) or cache.load(checked):
         return None
-    check = LockCheck(variant, lock.base, [])
+    sections = [section for each in ancestors for section in each.sections]
     try:
         for step, section in zip(variant.locked_steps, lock.sections, strict=True):
+            sections.append(section)
             if isinstance(step, PipStep):
-                fetcher = Fetcher.of(settings, variant, step)
-                if fault := next(check.foreign_files(fetcher, section.added), None):
+                check = LockCheck(variant, lock.base, sections)
+                if fault := next(check.foreign_files(Fetcher.of(settings, variant, step)), None):
                     return f"breaks its spec: {fault}"
     except (Unavailable, BadInput) as error:  # A filled store needs neither network nor login.
         terminal.warn(
