@@ -1,12 +1,16 @@
 """torch.compile, which needs a working C++ compiler on CPU and Triton on a GPU."""
 
+import os
+import shutil
+import sysconfig
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch._inductor import config
 
-from .. import Trial, recipe
+from .. import NotRun, Trial, recipe
 from ..models import transformer, wide
 from ..models.base import Workload
 from ..suite.parity import compare, reference, train, trainer_for
@@ -15,6 +19,8 @@ from ..suite.parity import compare, reference, train, trainer_for
 @recipe(seconds=600)
 def compile(trial: Trial) -> str:
     """Blocks compiled by Inductor train the same as uncompiled ones."""
+    if lacking := _missing_tool(trial.world.device):  # the check compiler-works judges that
+        raise NotRun(f"needs {lacking}, which the image lacks")
     if trial.world.rank > 0:
         return "rank 0 compiles alone"  # The others would only compete for its cores.
     world, graphs = trial.world.alone(), []
@@ -40,6 +46,14 @@ def compile(trial: Trial) -> str:
     trial.record("first step s", run.steps[0].seconds)
     trial.record("speed up", expected.seconds_per_step / run.seconds_per_step)
     return f"{compare(trial, run, expected)}, compiled in {run.steps[0].seconds:.0f} s"
+
+
+def _missing_tool(device: torch.device) -> str | None:
+    """Inductor compiles C++ on CPU, and Triton compiles its launchers from C."""
+    variable, usual = ("CXX", ["g++"]) if device.type == "cpu" else ("CC", ["gcc", "clang"])
+    if not (os.environ.get(variable) or any(map(shutil.which, usual))):
+        return usual[0]
+    return None if Path(sysconfig.get_path("include"), "Python.h").exists() else "Python's headers"
 
 
 def _cpu_tuning_off() -> dict[str, bool]:
