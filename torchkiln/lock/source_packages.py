@@ -75,8 +75,8 @@ def _with_cure(failure: Failed, source: Source, environment: Environment) -> Fai
     elif source.options.isolation and modules[-1] in environment.installed:
         cause, option = f"The build needs the image's {modules[-1]}", "isolation: false"
     else:
-        cause = f"The build imports {modules[-1]}, and does not declare it"
-        option = f"requires: [THE PACKAGE THAT HAS {modules[-1]}]"
+        cause = f"The build imports {modules[-1]}, and does not declare the package that has it"
+        option = "requires: [PACKAGE]"
     log = failure.fix.splitlines()[-1]
     fix = f"{cause}. {_give(source, option)}\n{log}"
     return Failed(failure.cause, fix, where=failure.where, detail=failure.detail)
@@ -90,7 +90,7 @@ def _give(source: Source, option: str) -> str:
         return "Declare that under [build-system] in its pyproject.toml."
     if source.step.build:
         return f"Name it in an earlier step of its own, with `build: {{{option}}}`."
-    name = source.name if re.fullmatch(r"[\w.-]*\w", source.name) else "ITS NAME"
+    name = source.name if re.fullmatch(r"[\w.-]*\w", source.name) else "NAME"
     is_alone = [each.text for each in source.step.request.wanted] == [source.name]
     only = "" if is_alone else f"packages: [{name}], "
     return f"Give the step `build: {{{only}{option}}}`."
