@@ -100,3 +100,17 @@ def test_each_protected_package_that_is_in_the_way_is_named(lock, index):
         ["torch", "numpy"],
     )
     assert message.count("`replace: [numpy, torch]`") == 2
+
+
+def test_a_torch_for_another_cuda_comes_with_the_advice_to_remove_the_bases(lock, index, capsys):
+    installed = {
+        "torch": Distribution(version=TORCH, requires=["nvidia-nccl-cu13"]),
+        "nvidia-nccl-cu13": Distribution(version="1"),
+    }
+    index.wheel("torch", "2.9", ["nvidia-nccl-cu12"]), index.wheel("nvidia-nccl-cu12", "1")
+
+    message = refusal(lock, ["pip: torch==2.9"], installed=installed)
+
+    allow, remove = re.findall(r"`((?:replace|uninstall): .*?)`", message)
+    lock([remove, "pip: torch==2.9"], installed=installed, top=allow)
+    assert capsys.readouterr().err == ""

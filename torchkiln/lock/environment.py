@@ -1,5 +1,6 @@
 """The Python packages of an image at some step, and their requirements on each other."""
 
+import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -14,6 +15,8 @@ from torchkiln.formats.inventory import Distribution
 from torchkiln.lock.target import Target
 from torchkiln.spec.variant import VENDOR_NAMES
 from torchkiln.spec.wanted import Wanted
+
+_CUDA_SUFFIX = re.compile(r"-cu\d+$")
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,12 @@ class Environment:
     def satisfies(self, requirement: Requirement) -> bool:
         version = self.version(name_of(requirement))
         return version is not None and requirement.specifier.contains(version, prereleases=True)
+
+    def rivals(self, name: str) -> list[str]:
+        """The base's wheels for another CUDA, which have the same files as this package."""
+        family = _CUDA_SUFFIX.sub("-cu", name)
+        others = (n for n in (*self.protected, *self.replaceable) if n in self.installed)
+        return [n for n in others if n != name != family and _CUDA_SUFFIX.sub("-cu", n) == family]
 
     def allowing(self, names: Collection[str]) -> "Environment":
         """As if the spec's `replace` named these protected packages."""

@@ -101,7 +101,13 @@ class Wording:
         """An error for each protected package that the step needs in another version."""
         now, errors = self.problem.environment, []
         replaced = [n for n in self.later.installed if now.is_protected(n) and not self._stays(n)]
-        allow = f"`replace: [{_as_patterns(map(now.provider, replaced))}]`"
+        names, first = set(map(now.provider, replaced)), ""
+        if "torch" in names and any(map(now.rivals, self.later.installed.keys() - now.installed)):
+            cuda = [name for name in now.protected if name.startswith(_FAMILIES)]
+            names.update(cuda)
+            removal = f"`uninstall: [{_as_patterns(['torch', *cuda])}]`"
+            first = f" and, since that torch is for another CUDA, an earlier step {removal}"
+        allow = f"`replace: [{_as_patterns(names)}]`{first}"
         for name in replaced:
             ships = _ships(now.provider(name), now)
             start = "Installing it would replace the base's own build."

@@ -136,7 +136,10 @@ class Resolver:
     def _offer_sources(self, problem: Problem) -> None:
         """uv is not told of an index that is for some packages only, but of their versions."""
         environment = problem.environment
-        for name in {str(each.name) for each in self.fetcher.client.configured.sources}:
+        names = {str(each.name) for each in self.fetcher.client.configured.sources}
+        if not environment.installed:  # A build's own tools rarely need the project's packages.
+            names &= {each.name for each in problem.requirements}
+        for name in names:
             is_open = name not in problem.given and not environment.is_protected(name)
             if is_open and source_index(name, self.fetcher, environment.target):
                 for version in self.listing(name, problem).usable:

@@ -1,6 +1,5 @@
 """Warns of what a locked step does that its author may not expect."""
 
-import re
 from collections.abc import Iterator
 
 from packaging.utils import canonicalize_name
@@ -13,8 +12,6 @@ from torchkiln.spec.steps.pip import PipStep
 from torchkiln.spec.steps.step import LockedStep
 from torchkiln.spec.steps.uninstall import UninstallStep
 from torchkiln.spec.variant import Variant, names_package
-
-_CUDA_SUFFIX = re.compile(r"-cu\d+$")
 
 
 def warn_of_side_effects(
@@ -61,18 +58,12 @@ def _on_the_base(
         if name not in said:
             yield f"{name} needs {needs}, which this step takes away."
     for package in section.added:
-        family = _CUDA_SUFFIX.sub("-cu", package.name)
-        for rival in (
-            n
-            for n in (*now.protected, *now.replaceable)
-            if n != package.name and n in later.installed
-        ):
-            if family != package.name and _CUDA_SUFFIX.sub("-cu", rival) == family:
-                yield (
-                    f"This brings {package.name}, which overwrites the base's {rival}. "
-                    "Find the package that needs it, and take its build for this image's CUDA. "
-                    "If that is a torch for another CUDA, `uninstall` the base's wheels first."
-                )
+        for rival in later.rivals(package.name):
+            yield (
+                f"This brings {package.name}, which overwrites the base's {rival}. Find the "
+                "package that needs it, and take its build for this image's CUDA. If that is a "
+                "torch for another CUDA, `uninstall` the base's torch and CUDA wheels first."
+            )
         if (before := now.installed.get(package.name)) and not before.has_record:
             yield (
                 f"The base's {package.name} {package.replaces} has no RECORD, so pip could not "
