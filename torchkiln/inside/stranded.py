@@ -41,7 +41,7 @@ _OF_BUILDS = re.compile(
     | /\.(?:git|cargo|rustup|npm|m2|gradle|ccache|conan2?)/ | /hsperfdata_ | /node-compile-cache/
     | /\.cache/(?:pip[\w-]* | uv | pypoetry | pdm | hatch | conda | rattler | pixi | virtualenv
         | bazel\w* | go-build | s?ccache | zig | yarn | pnpm | node[\w-]* | pre-commit
-        | huggingface/xet)/"""
+        | huggingface/(?:xet|hub))/"""  # a snapshot is reported in place of its blobs
 )
 _PROJECT_FILES = ("setup.py", "pyproject.toml", "CMakeLists.txt", "Makefile")
 # Other variables may be for the build alone.
