@@ -92,4 +92,4 @@ def test_a_projects_backend_is_not_given_an_ignored_login_file(kiln, tmp_path):
     tree.copy_to(tmp_path / "copy")
     copied = {path.name for path in (tmp_path / "copy/ours").iterdir()}
     assert copied == {"_version.py", "defaults.env"}
-    assert tree.digest(folders=False) == Tree(project, kiln.root).digest(folders=False)
+    assert tree.digest(folders=False) == Tree(tmp_path / "copy", tmp_path).digest(folders=False)

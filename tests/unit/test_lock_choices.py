@@ -116,6 +116,16 @@ def test_a_package_is_not_held_back_for_the_sake_of_a_dependency(lock, index):
     assert added(lock(["pip: [first, second]"]))["second"] == "2.0"
 
 
+def test_where_the_newest_cannot_be_had_the_next_best_is_taken(lock, index):
+    index.wheel("first", "1.0", ["core"])
+    index.wheel("core", "1.0"), index.wheel("core", "2.0")
+    index.wheel("middle", "1.0", ["core<2"])
+    index.wheel("second", "1"), index.wheel("second", "6", ["nowhere"])
+    for version in "2345":
+        index.wheel("second", version, ["middle"])
+    assert added(lock(["pip: [first, second]"]))["second"] == "5"
+
+
 @pytest.mark.parametrize(
     ("step", "reason"),
     [

@@ -1,6 +1,5 @@
 """Tells before a build whether the image would have more layers than Docker allows."""
 
-from torchkiln.build.expansions import check_expansions
 from torchkiln.build.plan import Plan
 from torchkiln.errors import BadInput
 from torchkiln.formats.image import ImageConfig
@@ -8,8 +7,7 @@ from torchkiln.lock.layers import MAX_LAYERS
 
 
 def require_room(plan: Plan, base: ImageConfig) -> int:
-    """Return how many more layers it could have. It also refuses variables that are not set."""
-    check_expansions(plan, base.env)
+    """Return how many more layers it could have."""
     ours = 1 + bool(plan.variant.inherited("workdir"))  # the recipes, and WORKDIR
     total = len(base.layers) + len(plan.layers) + ours
     if total > MAX_LAYERS:

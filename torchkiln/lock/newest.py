@@ -38,10 +38,8 @@ class Newest:
                     limits = [*self.problem.limits, f"{name}>={installed.public}"]
                     return Newest(self.resolver, self._solvable(limits), self.wanted).solve()
         for name in (each for each in self._asked if each not in pins):
-            if name in solution.new and (best := self._newer(name, solution)):
-                with suppress(Unsolvable):
-                    better = self._with_newer(name, best, solution)
-                    solution = solution if self._moved_pins(solution, better) else better
+            if name in solution.new:
+                solution = self._raised(name, solution)
         return solution
 
     def held_back(self, solution: Solution, later: Environment) -> list[HeldBack]:
@@ -53,6 +51,24 @@ class Newest:
     @property
     def _asked(self) -> dict[str, Wanted]:
         return {each.name: each for each in self.wanted if each.name and not each.address}
+
+    def _raised(self, name: str, solution: Solution) -> Solution:
+        """A solution with the newest release of this package that costs no other its version."""
+        newer = self._newer(name, solution)
+        # Most often either the newest will do or none will. Otherwise the range is halved.
+        guesses = [*newer[-1:], *newer[:1]]
+        while newer:
+            floor = guesses.pop(0) if guesses else newer[len(newer) // 2]
+            with suppress(Unsolvable):
+                better = self._with_newer(name, floor, solution)
+                solution = solution if self._moved_pins(solution, better) else better
+            chosen = Version(solution.versions[name])
+            newer = [
+                v
+                for v in self._above(chosen, newer)
+                if v < floor or chosen >= Version(floor.public)
+            ]
+        return solution
 
     def _solvable(self, limits: list[str]) -> Problem:
         problem = replace(self.problem, limits=limits)
@@ -75,8 +91,8 @@ class Newest:
             reason = "It is installed already."
         elif name in self.problem.given:
             reason = "It is built from source: this is the lock's, or the newest source release."
-        elif best := self._newer(name, solution):
-            reason, fix = self._conflict(name, best, solution, later)
+        elif usable := self._newer(name, solution):
+            reason, fix = self._conflict(name, usable[-1], solution, later)
         elif (first := min(allowed)) in listing.for_another_python:
             reason = f"{first} needs Python {listing.requires_python(first)}."
         else:
@@ -158,14 +174,14 @@ class Newest:
         moved = (name for name, new in after.versions.items() if before.versions.get(name) != new)
         return [name for name in moved if name in self.resolver.pins]
 
-    def _newer(self, name: str, solution: Solution) -> Version | None:
-        """The newest that the spec allows and that runs here, unless the solution has it."""
+    def _newer(self, name: str, solution: Solution) -> list[Version]:
+        """The releases above the solution's that the spec allows and that run here, in order."""
         usable = self.resolver.listing(name, self.problem).usable
         if self.problem.keeps_cuda:
             usable = {version for version in usable if not is_cpu_build(version)}
         if not (chosen := solution.versions.get(name)):
-            return None
-        return max(self._allowed(name, self._above(Version(chosen), usable)), default=None)
+            return []
+        return sorted(self._allowed(name, self._above(Version(chosen), usable)))
 
     def _above(self, version: Version, versions: Iterable[Version]) -> list[Version]:
         """Another build of one release, such as +cpu, is not newer."""

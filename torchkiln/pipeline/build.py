@@ -9,6 +9,7 @@ from torchkiln.build.builder import Builder
 from torchkiln.build.depth import require_room
 from torchkiln.build.dockerfile import render
 from torchkiln.build.edits import InputsChanged, watch
+from torchkiln.build.expansions import check_expansions
 from torchkiln.build.inputs import image_tag, input_files, inputs_hash
 from torchkiln.build.plan import Plan
 from torchkiln.certify.built import BuiltImage
@@ -106,7 +107,9 @@ def _build_anew(
     site, variant = services.site, plan.variant
     assert plan.base, "only a locked plan is built"
     fetch_base(services, variant, plan.base)
-    require_room(plan, provide_base(site, variant, plan.base).config)
+    base = provide_base(site, variant, plan.base).config
+    check_expansions(plan, base.env)
+    require_room(plan, base)
     sources = [] if force else cache_sources(services, variant)
     with terminal.progress(f"Building {variant}") as report:
         builder = Builder(site, report, not force, sources, require_unchanged)

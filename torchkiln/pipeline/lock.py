@@ -13,6 +13,7 @@ from torchkiln.build.base_images import provide_base
 from torchkiln.build.base_pins import pin_base, pin_images
 from torchkiln.build.builder import Builder
 from torchkiln.build.depth import require_room
+from torchkiln.build.expansions import check_expansions
 from torchkiln.build.plan import Plan
 from torchkiln.certify.gpu_stack import read_stack
 from torchkiln.errors import BadInput, Failed
@@ -194,7 +195,8 @@ def _renew(
             Builder(site, report).read_metadata(plan, job, output)
 
         renewal = Renewal.of(None if upgrade.everything else old, base, upgrade.packages)
-        room = require_room(Plan.of(variant, base, []), image.config)
+        check_expansions(unlocked := Plan.of(variant, base, []), image.config.env)
+        room = require_room(unlocked, image.config)
         sections = lock_sections(
             variant, base, inventory, inherited, renewal, services.settings, run_job, report, room
         )

@@ -86,30 +86,20 @@ class Tree:
         return path.name != "__pycache__"
 
 
-class _ProjectTree(Tree):
-    """A project whose copy has no ignored login file, since its backend might pack one.
-
-    The digest still counts those files, as stored locks do.
-    """
-
-    def copy_to(self, destination: Path) -> None:
-        ignores = Ignores(self.workspace if self.top.is_relative_to(self.workspace) else self.top)
-        logins = (path for path in self.entries() if is_login_file(str(path)) and path.is_file())
-        private = frozenset(filter(ignores, logins))
-        Tree(self.top, self.workspace, self.left_out | private).copy_to(destination)
-
-
 def is_folder(path: Path) -> bool:
     """A link to a folder is not one."""
     return path.is_dir() and not path.is_symlink()
 
 
 def project_tree(top: Path, workspace: Path) -> Tree:
-    """Without what development tools leave and git ignores, so it is as in a clean clone.
+    """A project's folder without its ignored login files and leftovers of development tools.
 
     Other ignored files stay, since a build may need one, such as a generated version file.
     """
     options = ("-z", "--others", "--ignored", "--exclude-standard", "--directory")
     ignored = (top / name for name in ask_git(top, "ls-files", *options).split("\0") if name)
     leftovers = frozenset(path for path in ignored if _LEFTOVERS.fullmatch(path.name))
-    return _ProjectTree(top, workspace, leftovers)
+    ignores = Ignores(workspace if top.is_relative_to(workspace) else top)
+    entries = Tree(top, workspace, leftovers).entries()
+    logins = (path for path in entries if is_login_file(str(path)) and path.is_file())
+    return Tree(top, workspace, leftovers.union(filter(ignores, logins)))
