@@ -1,5 +1,6 @@
 """The shipped specs on stand-ins for NGC, reached through the `mirrors` setting."""
 
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -17,6 +18,7 @@ from torchkiln.formats.checks import IMAGE_CHECKS, REQUIRED_RECIPES, SPEED_GATE
 from torchkiln.reference import Reference
 from torchkiln.registry import Repository
 from torchkiln.spec.settings import load_settings
+from torchkiln.spec.workspace import Workspace
 
 pytestmark = pytest.mark.slow
 
@@ -27,12 +29,13 @@ BASE = f"nvcr.io/nvidia/pytorch:{QUICK}-py3"
 @pytest.fixture(scope="session")
 def mirror(engine, registry, cpu_base, tmp_path_factory):
     """`mirror(version)` makes that stand-in once, and returns the repository that has it."""
-    repository = Repository(Reference.parse(f"{registry}/stand-ins/nvidia/pytorch"))
 
     @cache
-    def publish(version):
-        site = Site(engine, load_settings(REPOSITORY))
-        publish_stand_in(site, repository, cpu_base, version, tmp_path_factory.mktemp("stand-in"))
+    def publish(version, has_packages=False):
+        prefix = "with-packages" if has_packages else "stand-ins"
+        repository = Repository(Reference.parse(f"{registry}/{prefix}/nvidia/pytorch"))
+        site, folder = Site(engine, load_settings(REPOSITORY)), tmp_path_factory.mktemp("stand-in")
+        publish_stand_in(site, repository, cpu_base, version, folder, has_packages)
         return repository
 
     return publish
@@ -45,29 +48,66 @@ def mirrored(kiln, registry, mirror):
     return kiln
 
 
-@pytest.fixture
-def shipped_specs(mirrored):
-    shutil.copytree(REPOSITORY / "images", mirrored.root / "images")
-    spec = mirrored.root / "images/pytorch/image.yaml"
+def with_shipped_specs(kiln):
+    shutil.copytree(REPOSITORY / "images", kiln.root / "images")
+    spec = kiln.root / "images/pytorch/image.yaml"
     spec.write_text(spec.read_text().replace("certify: gpu", "certify: cpu"))
-    return mirrored
+    return kiln
 
 
-@pytest.mark.parametrize("version", GENERATIONS)
+@pytest.fixture(scope="module", params=GENERATIONS)
+def locked(request, new_kiln, registry, mirror):
+    """The shipped specs, locked on a stand-in that has its generation's packages."""
+    kiln = with_shipped_specs(new_kiln())
+    kiln.write("torchkiln.yaml", f"mirrors:\n  nvcr.io: {registry}/with-packages\n")
+    kiln.version, kiln.source = request.param, mirror(request.param, has_packages=True)
+    kiln.selection = [f"--image={name}:{kiln.version}" for name in ("pytorch", "nlp", "llm")]
+    kiln.locking = kiln("lock", "--strict", *kiln.selection)
+    return kiln
+
+
+@pytest.fixture(scope="module")
+def published(locked):
+    locked.first_run = locked("build", "test", "push", "--locked", *locked.selection)
+    return locked
+
+
 @pytest.mark.full
-def test_the_shipped_specs_go_from_lock_to_tag(shipped_specs, mirror, engine, run_in, version):
-    kiln, torch, source = shipped_specs, GENERATIONS[version].metadata, mirror(version)
-    kiln(
-        "lock",
-        "build",
-        "test",
-        "push",
-        "--image",
-        f"pytorch:{version}",
-        "--image",
-        f"nlp:{version}",
-    )
+def test_the_shipped_specs_lock_with_no_warning_and_no_downgrade(locked):
+    assert re.findall(r"(?m)^images/.*", locked.locking.err) == []
+    sections = [s for name in ("nlp", "llm") for s in locked.lock(name, locked.version).sections]
+    moves = [(p.name, p.replaces, p.version) for s in sections for p in s.added if p.replaces]
+    assert moves
+    assert [move for move in moves if Version(move[2]) < Version(move[1])] == []
+    trl = Version(locked.added("llm", locked.version)["trl"])
+    assert trl >= Version("0.28" if locked.version == "24.02" else "1.21")
 
+
+@pytest.mark.full
+def test_trl_trains_although_transformer_engine_cannot_load(published):
+    certificate = published("verify", f"llm:{published.version}", "--json").json
+    checks = {c["name"]: c for results in certificate["results"] for c in results["checks"]}
+    for name in ("libraries-train", "llm/test_llm.py::test_dpo_takes_a_step", "lora"):
+        statuses = [
+            c["status"] for r in certificate["results"] for c in r["checks"] if c["name"] == name
+        ]
+        assert "passed" in statuses, name
+    assert [name for name, check in checks.items() if check["status"] == "warning"] == []
+    assert "the steps ran without transformer_engine" in checks["libraries-train"]["message"]
+    assert "peft, transformer_engine" in checks["packages-import"]["message"]
+    assert "libraries-train passed in part. Not tried" in published.first_run.out
+
+
+@pytest.mark.full
+def test_pip_moves_nothing_back_in_the_shipped_images(published, run_in):
+    pip = ["pip", "install", "--dry-run", "--no-index", "transformers", "datasets", "trl", "wandb"]
+    assert "Would install" not in run_in(f"torchkiln/llm:{published.version}", *pip)
+
+
+@pytest.mark.full
+def test_the_shipped_specs_go_from_lock_to_tag(published, engine, run_in):
+    kiln, version, source = published, published.version, published.source
+    torch = GENERATIONS[version].metadata
     base = kiln.lock("nlp", version).base
     assert (base.reference, base.packages["torch"]) == (
         f"nvcr.io/nvidia/pytorch:{version}-py3",
@@ -75,7 +115,7 @@ def test_the_shipped_specs_go_from_lock_to_tag(shipped_specs, mirror, engine, ru
     )
     assert base.digest == source.manifest(f"native-{version}").digest
     assert base.index_digest == source.manifest(f"{version}-py3").digest
-    assert base.protected == ["numpy", "torch", "vendor-kernels"]
+    assert base.protected == ["numpy", "torch", "transformer-engine", "vendor-kernels"]
     assert "127.0.0.1" not in kiln.lock("nlp", version).dump()
     assert (Version(kiln.added("nlp", version)["transformers"]).major == 4) == (version == "24.02")
 
@@ -104,12 +144,16 @@ def test_a_debian_package_without_record_is_upgraded_or_removed(mirrored, run_in
     mirrored.spec(f"base: {BASE}\ncertify: cpu\nsteps: [pip: pyyaml>=6.0.2]")
     mirrored.spec("parent: app\nsteps: [uninstall: PyYAML]", "without")
     assert (
-        "pyyaml 6.0 has no RECORD" in mirrored("build", "test", "--only", "packages-match-lock").err
+        "pyyaml 6.0.1 has no RECORD"
+        in mirrored("build", "test", "--only", "packages-match-lock").err
     )
     version = run_in(
         "torchkiln/app:default", "python3", "-c", "import yaml; print(yaml.__version__)"
     )
     assert version.strip() == mirrored.added()["pyyaml"]
+    pins = ["cat", "/etc/pip/constraint.txt"]
+    assert f"pyyaml=={version}" in run_in("torchkiln/app:default", *pins)
+    assert "pyyaml" not in run_in("torchkiln/without:default", *pins)
     script = "import importlib.util as u; print(u.find_spec('yaml'))"
     assert run_in("torchkiln/without:default", "python3", "-c", script) == "None\n"
 
@@ -164,8 +208,8 @@ def test_the_base_stays_at_its_digest_until_upgraded(mirrored, mirror):
     assert "image.yaml:1: There is no image" in mirrored("lock", status=2).err
 
 
-def test_bump_adds_the_newest_base_and_keeps_comments(shipped_specs, mirror):
-    kiln, repository = shipped_specs, mirror(QUICK)
+def test_bump_adds_the_newest_base_and_keeps_comments(mirrored, mirror):
+    kiln, repository = with_shipped_specs(mirrored), mirror(QUICK)
     for tag in ("26.11-py3", "26.12-py3", "27.01-py3-igpu"):
         repository.put_manifest(tag, repository.manifest(f"{QUICK}-py3"))
     single = kiln.spec('# Ours.\nbase: "nvcr.io/nvidia/pytorch:26.10-py3"  # monthly\n', "single")
@@ -186,6 +230,9 @@ def test_bump_adds_the_newest_base_and_keeps_comments(shipped_specs, mirror):
     assert pytorch.read_text() == before.replace("  cuda:", f"{added}  cuda:")
     assert single.read_text() == '# Ours.\nbase: "nvcr.io/nvidia/pytorch:26.12-py3"  # monthly\n'
     assert late.read_text().endswith('# new GPUs\n    only: [26.10, "26.12"]\n')
+    for name in ("nlp", "llm"):
+        variants = Workspace(kiln.root).variants(name)
+        assert variants["26.12"].steps == variants["26.10"].steps
     assert [each["change"] for each in kiln("bump", "--json").json] == [None, None]
 
 

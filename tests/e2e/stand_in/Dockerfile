@@ -4,6 +4,8 @@ ARG CPU_BASE
 FROM ${CPU_BASE}
 RUN apt-get update && apt-get install -y --no-install-recommends python3-yaml \
     && rm -rf /var/lib/apt/lists/* /usr/lib/python3/dist-packages/PyYAML-*/RECORD
+RUN --mount=type=bind,source=wheels,target=/dev/wheels \
+    find /dev/wheels -name '*.whl' | xargs -r pip install --no-cache-dir --no-index --no-deps
 COPY --chmod=755 entrypoint.sh /opt/nvidia/nvidia_entrypoint.sh
 COPY imitate.py traits.json /opt/stand-in/
 RUN python3 /opt/stand-in/imitate.py
