@@ -71,7 +71,16 @@ def _work_through(batch: list[str], work: Work, seconds: int, outcome_file: IO[s
 
 
 def describe(error: BaseException) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
+    """The error, and the one that it was raised from: lazy imports hide theirs behind another."""
+    chain = [error]
+    while chain[-1].__cause__ and chain[-1].__cause__ not in chain:
+        chain.append(chain[-1].__cause__)
+    return with_cause([f"{type(each).__name__}: {' '.join(str(each).split())}" for each in chain])
+
+
+def with_cause(chain: list[str]) -> str:
+    """The first of a chain of errors, with the last, which caused the others."""
+    return chain[0][:400] + (f" (caused by {chain[-1][:400]})" if chain[1:] else "")
 
 
 def _describe_exit(status: int) -> str:

@@ -15,7 +15,7 @@ from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
-from torchkiln.inside.attempts import Outcome, attempt_all
+from torchkiln.inside.attempts import Outcome, attempt_all, with_cause
 
 # One that ignores --help and goes on running has started.
 SECONDS_OF_PYTHON, SECONDS_OF_OTHERS = 60, 5
@@ -31,6 +31,8 @@ _NOT_LOADED = re.compile(
     r"(?m)^(?:\S*env: .*(?:No such file|Permission denied)|.*error while loading shared libraries"
     r"|.*: symbol lookup error: |.*: version `\S+' not found|.*: exec: .*not found).*"
 )
+_TRACEBACK = "Traceback (most recent call last)"
+_CAUSED_THE_NEXT = "was the direct cause of the following exception:"
 _CRASHES = (signal.SIGSEGV, signal.SIGILL, signal.SIGBUS, signal.SIGFPE)
 
 
@@ -117,7 +119,7 @@ def _fault(file: str, first_line: str, status: int, output: str) -> Outcome:
         return {"error": f"it ends with {signal.Signals(-status).name}"}
     if not_loaded := _NOT_LOADED.search(output):
         return {"error": not_loaded[0][:400]}
-    last = output.rpartition("Traceback (most recent call last)")[2]
+    *earlier, last = output.split(_TRACEBACK)
     if not (_FRAME.search(last) and (exception := _EXCEPTION.search(last))):
         return {}
     frames = _FRAME.findall(last)
@@ -128,7 +130,10 @@ def _fault(file: str, first_line: str, status: int, output: str) -> Outcome:
     # The package foresaw that the module may be absent, and says itself what to install.
     is_foreseen = any(code.startswith("raise") for _, _, code in frames)
     lacks_option = is_foreseen and exception[0].startswith(("ImportError", "ModuleNotFound"))
-    return {"error": exception[0][:400], "lacks_option": lacks_option}
+    chain = [exception[0]]
+    while earlier and earlier[-1].rstrip().endswith(_CAUSED_THE_NEXT):
+        chain += _EXCEPTION.findall(earlier.pop())[:1]
+    return {"error": with_cause(chain), "lacks_option": lacks_option}
 
 
 def main(files: list[str]) -> object:

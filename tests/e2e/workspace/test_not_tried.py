@@ -7,13 +7,21 @@ from tests.support.packages import write_wheel
 
 NEEDS_THE_DRIVER = "import ctypes; ctypes.CDLL('libcuda.so.1')"
 
+# As the lazy imports of transformers and trl do.
+HIDES_THE_CAUSE = """
+try:
+    import transformer_engine
+except Exception as error:
+    raise RuntimeError("Could not import module 'Trainer'.") from error
+"""
+
 
 def test_what_needs_a_driver_is_named_and_is_no_pass(kiln, own_name):
     folder = kiln.root / "images" / own_name
     tool = {"peft-1.data/scripts/adapt": "#!python\nimport peft"}
     wheels = [
         write_wheel(folder, "transformer-engine", "1", code=NEEDS_THE_DRIVER),
-        write_wheel(folder, "peft", "1", code="import transformer_engine", files=tool),
+        write_wheel(folder, "peft", "1", code=HIDES_THE_CAUSE, files=tool),
     ]
     spec = {"base": "cpu", "imports": "peft", "steps": [{"pip": [each.name for each in wheels]}]}
     kiln.spec(json.dumps(spec), own_name)
