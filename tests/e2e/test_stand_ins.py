@@ -55,20 +55,24 @@ def with_shipped_specs(kiln):
     return kiln
 
 
+def selecting(kiln, *images):
+    return [f"--image={name}:{kiln.version}" for name in images]
+
+
 @pytest.fixture(scope="module", params=GENERATIONS)
 def locked(request, new_kiln, registry, mirror):
     """The shipped specs, locked on a stand-in that has its generation's packages."""
     kiln = with_shipped_specs(new_kiln())
     kiln.write("torchkiln.yaml", f"mirrors:\n  nvcr.io: {registry}/with-packages\n")
     kiln.version, kiln.source = request.param, mirror(request.param, has_packages=True)
-    kiln.selection = [f"--image={name}:{kiln.version}" for name in ("pytorch", "nlp", "llm")]
-    kiln.locking = kiln("lock", "--strict", *kiln.selection)
+    kiln.locking = kiln("lock", "--strict", *selecting(kiln, "pytorch", "nlp", "llm"))
     return kiln
 
 
 @pytest.fixture(scope="module")
 def published(locked):
-    locked.first_run = locked("build", "test", "push", "--locked", *locked.selection)
+    """With llm published, which has the checks of nlp too."""
+    locked.first_run = locked("build", "test", "push", "--locked", *selecting(locked, "llm"))
     return locked
 
 
@@ -105,9 +109,11 @@ def test_pip_moves_nothing_back_in_the_shipped_images(published, run_in):
 
 
 @pytest.mark.full
-def test_the_shipped_specs_go_from_lock_to_tag(published, engine, run_in):
-    kiln, version, source = published, published.version, published.source
+def test_the_shipped_specs_go_from_lock_to_tag(locked, engine, run_in):
+    kiln, version, source = locked, locked.version, locked.source
     torch = GENERATIONS[version].metadata
+    kiln("build", "test", "push", "--locked", *selecting(kiln, "pytorch", "nlp"))
+
     base = kiln.lock("nlp", version).base
     assert (base.reference, base.packages["torch"]) == (
         f"nvcr.io/nvidia/pytorch:{version}-py3",
