@@ -6,6 +6,7 @@ from tests.support.locking import BASE, added, refusal
 from tests.support.packages import write_wheel
 from torchkiln.errors import Failed
 from torchkiln.formats.inventory import Distribution
+from torchkiln.formats.lock import packages_after
 from torchkiln.lock.check import LockCheck
 from torchkiln.lock.standing import Standing
 
@@ -108,3 +109,40 @@ def test_the_check_finds_a_dependency_that_a_step_has_broken(lock):
     for needs, faults in ((["sympy"], 0), (["sympy>2"], 1), (["frames[x]", "absent"], 1)):
         metadata = [{"core": Distribution(version="2.0", requires=needs)}]
         assert len(list(check.broken_dependencies(BASE, metadata))) == faults
+
+
+@pytest.mark.parametrize(
+    ("steps", "core"),
+    [
+        (["pip: kit==1.0", "{pip: whole, dependencies: false}"], None),
+        (["pip: kit[all]", "uninstall: [kit, core]", "pip: kit"], None),
+        (["pip: kit[all]==1.0", "pip: kit==2.0", "pip: stubs"], "1.5"),
+    ],
+    ids=str,
+)
+def test_an_extra_counts_as_long_as_it_is_asked_for(lock, index, steps, core):
+    for version in ("1.0", "2.0"):
+        index.wheel("kit", version, ["core<2; extra == 'all'"], extras=["all"])
+    index.wheel("whole", "1.0", ["kit[all]"])
+    assert packages_after({}, lock(steps)).get("core") == core
+
+
+def test_a_projects_extra_of_a_protected_package_is_left_out(lock, kiln):
+    kiln.write(
+        "images/app/ours/pyproject.toml", '[project]\ndependencies = ["torch[fast]", "core"]'
+    )
+    torch = Distribution(version="2.3", requires=["absent; extra == 'fast'"], extras=["fast"])
+    assert added(lock(["pip: {project: ours}"], installed={"torch": torch})) == {"core": "2.0"}
+
+
+def test_an_override_moves_an_installed_package_that_its_step_does_not_need(lock):
+    assert added(lock(["pip: core<2", "{pip: sympy, overrides: core>=2}"]))["core"] == "2.0"
+
+
+def test_a_hash_counts_for_a_package_that_an_earlier_step_installed(lock):
+    steps = ["pip: core", f"pip: core==2.0 --hash=sha256:{'a' * 64}"]
+    assert "which is not listed here" in refusal(lock, steps, kind=Failed)
+
+
+def test_bounds_with_no_release_between_them_are_named(lock):
+    assert "No release of core meets them" in refusal(lock, ["pip: core<2", "pip: core>1.5"])

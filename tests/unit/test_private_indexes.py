@@ -3,12 +3,21 @@
 import pytest
 
 from tests.support.locking import added, refusal
-from tests.support.packages import serve_index, sha256, source_files, write_tar, write_wheel
+from tests.support.packages import (
+    metadata,
+    serve_index,
+    sha256,
+    source_files,
+    write_tar,
+    write_wheel,
+)
 from torchkiln.errors import Failed
 from torchkiln.lock import suppliers
+from torchkiln.lock.check import LockCheck
 from torchkiln.lock.indexes import host_indexes
 from torchkiln.parsing.location import Location
 from torchkiln.spec.requirements import read_request
+from torchkiln.spec.workspace import Workspace
 
 
 @pytest.fixture
@@ -190,3 +199,93 @@ def test_without_the_public_index_the_steps_main_one_stands_for_it(
     assert (
         files(lock([f"pip: outer -i {index.url} --extra-index-url {other.url}"]))["inner"] == ours
     )
+
+
+def member(kiln, folder, name, needs, tables=""):
+    files = source_files(name, "1", needs)
+    start = f'[project]\nname = "{name}"\nversion = "1"\ndependencies = {needs!r}\n'
+    for file, text in (
+        files | {"pyproject.toml": start + files["pyproject.toml"] + tables}
+    ).items():
+        kiln.write(f"images/app/{folder}/{file}", text)
+
+
+@pytest.mark.parametrize("step", ["{project: ours}", "{project: ours/parts/lib}", "./ours"])
+def test_a_workspace_member_is_not_taken_from_an_index(lock, kiln, ours, step):
+    member(kiln, "ours/parts/lib", "lib", ["inner"]), member(kiln, "ours/parts/inner", "inner", [])
+    tables = '[tool.uv]\nworkspace.members = [".", "parts/*"]\nsources = {lib.workspace = true, inner.workspace = true}'
+    project(kiln, ["lib"], tables)
+    assert added(lock([f"pip: {step}"]))["inner"] == "1"
+
+
+@pytest.mark.parametrize("choice", ['extra = "{}"', "marker = \"extra == '{}'\""])
+def test_a_source_for_another_extra_does_not_count(lock, kiln, other, ours, choice):
+    sources = f'inner = [{{index = "absent", {choice.format("cpu")}}}, {{index = "team", {choice.format("gpu")}}}]'
+    indexes = [
+        f'{{name = "{n}", url = "{other.address}/{path}", explicit = true}}'
+        for n, path in (("absent", "none"), ("team", "simple"))
+    ]
+    project(
+        kiln,
+        [],
+        f'[project.optional-dependencies]\ngpu = ["inner"]\n[tool.uv]\nindex = [{", ".join(indexes)}]\nsources.{sources}',
+    )
+    assert files(lock(["pip: {project: ours, extras: gpu}"])) == {"inner": ours}
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("pyproject.toml", '[[tool.uv.index]]\nurl = "URL/inner/"\nformat = "flat"'),
+        ("pyproject.toml", '[tool.uv]\nfind-links = ["URL/inner/"]'),
+        (
+            "pyproject.toml",
+            '[tool.poetry]\nsource = [{name = "a", url = "URL", priority = "explicit"}]\ndependencies.inner = {source = "a"}',
+        ),
+        ("uv.toml", '[[index]]\nurl = "URL"'),
+    ],
+)
+def test_other_ways_to_declare_an_index_are_read(lock, kiln, other, ours, name, text):
+    project(kiln, ["inner"], "")
+    with (kiln.root / "images/app/ours" / name).open("a") as file:
+        file.write(text.replace("URL", other.url))
+    assert files(lock(["pip: {project: ours}"])) == {"inner": ours}
+
+
+def test_an_address_replaces_a_namesake_and_the_lock_follows_an_edit_of_it(lock, kiln, ours):
+    for version in ("1.0", "2.0"):
+        write_wheel(kiln.root / "images/app", "inner", version)
+    source = '[tool.uv.sources]\ninner = {path = "../inner-VERSION-py3-none-any.whl"}'
+    project(kiln, ["inner"], source.replace("VERSION", "1.0"))
+    sections = lock(["pip: inner", "pip: ./ours"])
+    assert added(sections)["inner"] == "1.0"
+
+    project(kiln, ["inner"], source.replace("VERSION", "2.0"))
+    [fault] = LockCheck(
+        Workspace(kiln.root).select("app")[0], lock.base, sections
+    ).broken_requirements()
+    assert "takes inner from images/app/inner-2.0" in fault
+
+
+def test_a_source_that_cannot_be_had_counts_only_if_it_is_needed(lock, kiln, ours):
+    project(
+        kiln,
+        ["inner"],
+        '[tool.uv.sources]\ninner = {path = "../absent"}\nunused = {path = "../absent"}',
+    )
+    assert "install it in an earlier step" in refusal(lock, ["pip: ./ours"])
+    assert "inner" in added(lock(["pip: inner", "pip: ./ours"]))
+
+
+def test_a_path_that_a_backend_made_absolute_is_found(lock, kiln, ours):
+    member(kiln, "inner", "inner", [])
+    project(kiln, [], "")
+    needs = ["inner @ file:///tmp/torchkiln-source/inner"]
+    kiln.write("images/app/ours/METADATA", metadata("ours", "1", needs))
+    assert added(lock(["pip: ./ours"])) == {"ours": "1", "inner": "1"}
+
+
+def test_a_password_in_a_projects_requirement_reaches_no_lock(lock, kiln):
+    project(kiln, ["inner @ https://ci:very-secret@a.test/inner-1-py3-none-any.whl"], "")
+    message = refusal(lock, ["pip: ./ours"])
+    assert ("with a login in the address" in message, "very-secret" in message) == (True, False)

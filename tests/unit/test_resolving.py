@@ -61,6 +61,21 @@ def test_replace_allows_it_and_reports_the_orphans(lock, capsys):
     assert "This orphans kernels, torchvision" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("library", "orphans"), [("libjit.so.13", []), ("libjit.so.14", ["solver"])]
+)
+def test_another_build_of_a_library_orphans_nothing_while_its_name_stays(
+    lock, index, library, orphans
+):
+    installed = {
+        "nvidia-jit": Distribution(version="1", libraries=["libjit.so.13"]),
+        "solver": Distribution(version="1", links=["libjit.so.13"]),
+    }
+    index.wheel("nvidia-jit", "2", files={f"jit/{library}": ""})
+    [section] = lock(["pip: nvidia-jit==2"], top="replace: nvidia-jit", installed=installed)
+    assert section.orphans == orphans
+
+
 def test_what_was_uninstalled_is_resolved_afresh(lock):
     sections = lock(["uninstall: [sympy]", "pip: sympy"])
     assert (sections[0].removed, added(sections)) == (["sympy"], {"sympy": "1.14"})

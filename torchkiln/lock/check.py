@@ -48,6 +48,7 @@ class LockCheck:
         """What a step or an ancestor asks for, and the final packages do not give."""
         outcomes = self._outcomes
         for position, outcome in enumerate(outcomes):
+            yield from self._ignored_sources(outcome, self.sections[: position + 1])
             for wanted in self._demands(outcome):
                 if _fits(name := str(wanted.name), wanted.specifier, outcomes[-1].after):
                     continue
@@ -71,14 +72,18 @@ class LockCheck:
         for outcome, new in zip(self._outcomes, metadata, strict=True):
             section, step = outcome.section, outcome.step
             installed = {n: d for n, d in installed.items() if n not in section.removed} | dict(new)
-            asked += [self._named(each, section) for each in self._applying(outcome.request.wanted)]
+            asked = [each for each in asked if each.name in installed]
+            asked += [
+                each for each in self._demands(outcome) if each not in outcome.request.constraints
+            ]
             added |= set(new)
             earlier, unmet = unmet, self._unmet(installed, asked)
             recorded = {(each.package, each.needs) for each in section.overridden or ()}
             for holder, version, need in sorted(unmet - earlier, key=str):
-                is_orphan = holder not in added and self._is_protected(canonicalize_name(need.name))
+                needed = canonicalize_name(need.name)
+                is_orphan = holder not in added and self._is_protected(needed)
                 is_wanted = not isinstance(step, PipStep) or (
-                    not step.dependencies and holder in section.versions
+                    not step.dependencies and (holder in section.versions or needed not in new)
                 )
                 is_known = is_wanted or is_orphan or (holder, str(need)) in recorded
                 if outcome.owner is self.variant and not is_known:
@@ -125,6 +130,22 @@ class LockCheck:
             is_the_bases = self._is_protected(name) and not outcome.owner.may_replace(name)
             if wanted.name and not (wanted.yields_to_base and is_the_bases):
                 yield wanted
+
+    def _ignored_sources(self, outcome: _Outcome, sections: Sequence[Section]) -> Iterator[str]:
+        """The packages that a step uses from elsewhere than the address that is given for them."""
+        origins = {package.name: package.origin for each in sections for package in each.added}
+        added, request = {each.name for each in outcome.section.added}, outcome.request
+        named = {self._named(each, outcome.section).name for each in request.wanted if each.address}
+        for source in self._applying(request.sources):
+            name = str(source.name)
+            if not source.address or name in named or name not in outcome.section.versions:
+                continue
+            named.add(name)  # The first source that applies counts.
+            origin = origins.get(name)
+            is_kept = name not in added and (not origin or origin.address)
+            is_the_bases = self._is_protected(name) and not outcome.owner.may_replace(name)
+            if origin and origin.address != source.address and not (is_kept or is_the_bases):
+                yield f"{source.where} takes {name} from {source.address}, and it has another"
 
     def _named(self, wanted: Wanted, section: Section) -> Wanted:
         """An address asks for the very package that it gave."""

@@ -10,7 +10,7 @@ from packaging.utils import canonicalize_name
 from torchkiln.errors import BadInput, Problems
 from torchkiln.formats.inventory import Distribution
 from torchkiln.lock.environment import Environment, contradict
-from torchkiln.lock.indexes import declared_indexes
+from torchkiln.lock.indexes import declared_indexes, declared_links
 from torchkiln.lock.refusals import would_replace
 from torchkiln.lock.standing import Standing
 from torchkiln.lock.uv import Problem
@@ -46,8 +46,22 @@ class Demands:
 
     def source_of(self, name: str) -> Wanted | None:
         """The address that a project or a constraint gives a package."""
-        sources = (each for each in self.request.sources if each.name == name and each.address)
-        return next(filter(self._applies, sources), None)
+        sources = (each for each in self.request.sources if each.name == name and not each.index)
+        source = next(filter(self._applies, sources), None)
+        if not (source and (error := source.unusable)):
+            return source
+        is_typed = any(each.name == name and self.request.is_typed(each) for each in self.wanted)
+        if is_typed or name in self.environment.installed:
+            return None
+        fix = f"{error.fix} To take {name} from elsewhere, install it in an earlier step."
+        raise BadInput(error.cause, fix, where=error.where)
+
+    @cached_property
+    def forced(self) -> list[Wanted]:
+        """The spec's overrides that move an installed package, whoever needs it."""
+        typed = filter(self.request.is_typed, filter(self._applies, self.overrides))
+        now = self.environment
+        return [each for each in typed if now.version(str(each.name)) and not now.admits(each)]
 
     def builds(self, wanted: Wanted) -> bool:
         return self.step.builds(wanted.name) or bool(wanted.config_settings)
@@ -108,7 +122,7 @@ class Demands:
     def _asks_for_cpu(self) -> bool:
         """Only the step can ask for a CPU build. A parent or this machine's indexes cannot."""
         sources = [each.index or "" for each in self.request.sources if self._applies(each)]
-        places = [*declared_indexes(self.request), *self.request.find_links, *sources]
+        places = [*declared_indexes(self.request), *declared_links(self.request), *sources]
         return any("+cpu" in each.specifier for each in (*self.wanted, *self.constraints)) or any(
             "cpu" in urlsplit(url).path.split("/") for url in places
         )

@@ -172,7 +172,8 @@ class IndexClient:
         # Without a login, 403 is how an index on S3 says "not here".
         if status == 401 or (status == 403 and login):
             cause = f"{without_userinfo(index)} refuses the login with HTTP {status}."
-            raise Unavailable(cause, "Check the credentials for this index.")
+            fix = "Check its credentials. To give it some, name it with a login under `indexes`."
+            raise Unavailable(cause, fix)
         if response.is_server_error or status == 429:
             raise unreachable(index, f"HTTP {status}")
         if login:

@@ -65,7 +65,7 @@ class Indexes:
         main = request.index or request.project_index
         urls = (*(_expanded([main], request) if main else self.urls[:1]), *self.urls[1:])
         urls += _expanded([*request.extra_indexes, *request.project_extra_indexes], request)
-        links = _expanded(request.find_links, request)
+        links = _expanded(declared_links(request), request)
         own = replace(self, public=next(filter(_is_pypi, urls), self.public))
 
         def private(places: Iterable[str], but: Sequence[str] = ()) -> tuple[str, ...]:
@@ -73,7 +73,7 @@ class Indexes:
             return tuple(dict.fromkeys(others))
 
         old_urls = private((u for e in earlier for u in _expanded(declared_indexes(e), e)), urls)
-        old_links = private((u for e in earlier for u in _expanded(e.find_links, e)), links)
+        old_links = private((u for e in earlier for u in _expanded(declared_links(e), e)), links)
         if "--no-index" in request.switches:
             urls = old_urls = ()
         sources = tuple(
@@ -100,6 +100,10 @@ def declared_indexes(request: PipRequest) -> list[str]:
     """The indexes that a step or its project names for any package, as they are written."""
     mains = filter(None, [request.index, request.project_index])
     return [*mains, *request.extra_indexes, *request.project_extra_indexes]
+
+
+def declared_links(request: PipRequest) -> list[str]:
+    return [*request.find_links, *request.project_find_links]
 
 
 def is_well_known(url: str) -> bool:

@@ -12,7 +12,6 @@ from torchkiln.formats.lock import LockedPackage, Section
 from torchkiln.hashing import hash_data
 from torchkiln.lock.fetcher import Fetcher, path_digest
 from torchkiln.lock.sources import RunJob, Source, SourceJob
-from torchkiln.lock.wheels import parse_metadata
 from torchkiln.spec.project_sources import read_pyproject
 from torchkiln.spec.settings import Settings
 from torchkiln.spec.steps.pip import PipStep
@@ -73,22 +72,14 @@ class LocalProject:
             return None
         if (digest := path_digest(folder, workspace)) == self.locked.origin.sha256:
             return None
-        file = cache.entry(settings.home, ["metadata", digest, self.locked.model_dump()])
-        if (text := cache.load(file)) is None and run_job:
-            cache.save(file, text := self._ask_backend(settings, run_job))
-        return text and self._difference(*parse_metadata(text))
-
-    def _ask_backend(self, settings: Settings, run_job: RunJob) -> str:
         package, fetcher = self.locked, Fetcher.of(settings, self.variant, self.step)
-        assert package.build, "a folder is a source package"
-        source = Source(
-            fetcher, self.step, package.name, package.origin, bool(package.build.options)
-        )
-        with TemporaryDirectory(prefix="torchkiln-") as scratch:
-            run_job(
-                SourceJob(source, "metadata", package.build.tools), output := Path(scratch) / "out"
-            )
-            return (output / "METADATA").read_text(errors="replace")
+        source = Source(fetcher, self.step, package.name, package.origin, bool(build.options))
+        file = cache.entry(settings.home, ["metadata", digest, package.model_dump()])
+        if (text := cache.load(file)) is None and run_job:
+            with TemporaryDirectory(prefix="torchkiln-") as scratch:
+                run_job(SourceJob(source, "metadata", build.tools), output := Path(scratch) / "out")
+                cache.save(file, text := (output / "METADATA").read_text(errors="replace"))
+        return text and self._difference(*source.parse_metadata(text))
 
     def _difference(self, name: str, found: Distribution) -> str | None:
         package = self.locked

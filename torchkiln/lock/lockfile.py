@@ -7,7 +7,7 @@ from torchkiln.files import write_atomically
 from torchkiln.formats.lock import Lock, Section
 from torchkiln.hashing import hash_data
 from torchkiln.lock.fetcher import path_digest
-from torchkiln.lock.indexes import declared_indexes
+from torchkiln.lock.indexes import declared_indexes, declared_links
 from torchkiln.lock.local_projects import is_local
 from torchkiln.lock.sources import options_checksum
 from torchkiln.lock.target import Target
@@ -59,7 +59,7 @@ def indexes_checksum(variant: Variant) -> str | None:
     ]
     named = [
         [(str(each.name), each.index) for each in request.sources if each.index]
-        + [("", url) for url in (*declared_indexes(request), *request.find_links)]
+        + [("", url) for url in (*declared_indexes(request), *declared_links(request))]
         for request in requests
     ]
     plain = [[[name, _portable(url, variant)] for name, url in each] for each in named]

@@ -114,20 +114,22 @@ class PipSection:
 
     def _solve(self) -> tuple[Problem, Solution]:
         requirements = [*self._wanted, *self._settled.dependencies, *self._extras]
+        requirements += self._demands.forced
         given = {
             name: without_urls(distribution_of(package, self.fetcher))
             for name, package in self._settled.packages.items()
         }
         problem = replace(self._demands.problem(requirements, given), reinstall={*self._namesakes})
         solution = Newest(self._resolver, problem, self._wanted).solve()
-        used = (self.installed[name] for name in solution.relies_on if name in self.installed)
+        used = [self.installed[name] for name in solution.relies_on if name in self.installed]
+        from_an_index = [*solution.new, *(each.name for each in used if not each.origin.address)]
+        if source := next(filter(None, map(self._demands.source_of, from_an_index)), None):
+            self._settled.add(source)
+            return self._solve()
         if namesakes := {
             each.name for each in used if not self._resolver.may_supply(each, problem)
         }:
             self._namesakes.update(namesakes)
-            return self._solve()
-        if source := next(filter(None, map(self._demands.source_of, solution.new)), None):
-            self._settled.add(source)
             return self._solve()
         if "--prefer-binary" in self.step.request.switches:
             return self._with_more_wheels(problem, solution)

@@ -231,11 +231,11 @@ def _lacking(name: str, specifier: str, problem: Problem, resolver: Resolver) ->
 
 
 def _against_the_spec(wanted: Wanted, other: Wanted) -> BadInput:
-    return BadInput(
-        f"This step asks for {_shown(wanted)}, but {other.where} asks for {_asked(other)}.",
-        _keep_or_move(f"{other.name}{other.specifier}", f"{wanted.name}{wanted.specifier}"),
-        where=wanted.where,
-    )
+    cause = f"This step asks for {_shown(wanted)}, but {other.where} asks for {_asked(other)}."
+    fix = _keep_or_move(f"{other.name}{other.specifier}", f"{wanted.name}{wanted.specifier}")
+    if not contradict(wanted.specifier, other.specifier):
+        fix = f"No release of {wanted.name} meets them together. Change or remove one."
+    return BadInput(cause, fix, where=wanted.where)
 
 
 def _keep_or_move(one: str, other: str) -> str:

@@ -1,6 +1,6 @@
 """Resolves requirements against an environment, adding constraints until no guard rejects it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -12,13 +12,13 @@ from torchkiln.formats.inventory import Distribution
 from torchkiln.formats.lock import LockedPackage, Origin
 from torchkiln.jobs import map_in_parallel
 from torchkiln.lock import guards, torch_floor
-from torchkiln.lock.environment import without_urls
+from torchkiln.lock.environment import name_of, without_urls
 from torchkiln.lock.fetcher import PARALLEL_DOWNLOADS, Fetcher
 from torchkiln.lock.guards import Guard, Guards
 from torchkiln.lock.project_files import ProjectFiles
 from torchkiln.lock.remote_wheel import read_remote_wheel
 from torchkiln.lock.suppliers import source_index, supply_of
-from torchkiln.lock.uv import ChosenFile, NeedsBuild, NoSolution, Problem, solve
+from torchkiln.lock.uv import ChosenFile, NeedsBuild, NoSolution, Problem, packages_in, solve
 from torchkiln.lock.wheels import read_wheel, requires_python
 from torchkiln.paths import Home
 
@@ -64,7 +64,12 @@ class Resolver:
             try:
                 solution, limits = self._ask_uv(problem)
             except NoSolution as error:
+                count = len(self._offers)
+                self._offer_sources(problem, packages_in(str(error)))
+                if len(self._offers) > count:
+                    continue
                 raise Unsolvable(str(error), list(applied.values())) from None
+            self._offer_sources(problem, (guard.package for guard in limits.values()))
             later = environment.changed({**self._outline(solution), **problem.given})
             holds = guards.keep_dependents_working(environment, later, problem.overridden)
             limits |= guards.keep_torch_on(environment, later) | self._unfit(solution, problem)
@@ -104,10 +109,12 @@ class Resolver:
         return self._listings.setdefault(key, ProjectFiles(name, supply, target, formats))
 
     def may_supply(self, package: LockedPackage, problem: Problem) -> bool:
-        """Whether the indexes that the spec names allow a file that was locked before."""
+        """Whether the spec's hashes and indexes allow a file that was locked before."""
         origin, where = package.origin, self.fetcher.pip_request.where
-        is_open = origin.kind == "index" and origin.sha256 not in problem.hashes(package.name)
-        if not (is_open and self.fetcher.client.configured.is_declared):
+        hashes = {each for each in problem.hashes(package.name) if ":" not in each}
+        if origin.kind == "index" and hashes:
+            return origin.sha256 in hashes
+        if origin.kind != "index" or not self.fetcher.client.configured.is_declared:
             return True
         supply = self.listing(package.name, problem).supply
         same = (link for link in supply.links if link.filename == origin.file)
@@ -133,13 +140,13 @@ class Resolver:
             return read_wheel(self._file(name, choice))[1]
         return read_remote_wheel(self.fetcher, choice.url, choice.sha256)
 
-    def _offer_sources(self, problem: Problem) -> None:
+    def _offer_sources(self, problem: Problem, also: Iterable[str] = ()) -> None:
         """uv is not told of an index that is for some packages only, but of their versions."""
         environment = problem.environment
-        names = {str(each.name) for each in self.fetcher.client.configured.sources}
-        if not environment.installed:  # A build's own tools rarely need the project's packages.
-            names &= {each.name for each in problem.requirements}
-        for name in names:
+        names = {each.name for each in (*problem.requirements, *problem.constraints)}
+        given = environment.changed(problem.given).with_extras(problem.requirements)
+        names |= {name_of(need) for each in problem.given for need in given.needs(each)}
+        for name in map(str, names | set(also)):
             is_open = name not in problem.given and not environment.is_protected(name)
             if is_open and source_index(name, self.fetcher, environment.target):
                 for version in self.listing(name, problem).usable:
@@ -206,12 +213,12 @@ class Resolver:
         pin = self.pins.get(name)
         if not pin or (Version(pin.version), pin.origin.kind) != (Version(choice.version), "index"):
             return False
-        origin, hashes = pin.origin, {each for each in problem.hashes(name) if ":" not in each}
+        origin = pin.origin
         if ("wheel" if origin.is_wheel else "source") not in problem.formats(name):
             return False
         if origin.is_wheel and problem.environment.target.rank(origin.file or "") is None:
             return False
-        return (not hashes or origin.sha256 in hashes) and self.may_supply(pin, problem)
+        return self.may_supply(pin, problem)
 
     def _unfit(self, solution: Solution, problem: Problem) -> Guards:
         def of(name: str, choice: ChosenFile) -> Guards:

@@ -192,4 +192,12 @@ def _orphans(section: Section, now: Environment, later: Environment) -> list[str
     changed = {*section.removed, *(package.name for package in section.added)}
     gone = changed.intersection(now.replaceable)
     pinned = [name for name, needs in now.broken_in(later) if now.provider(name_of(needs)) in gone]
-    return sorted({*linked_against(now.installed, gone), *pinned} - changed - set(now.added))
+    # A CUDA library keeps its interface as long as it keeps its name. torch does not.
+    lost = [
+        name
+        for name in gone & now.installed.keys()
+        if name == "torch"
+        or name not in later.installed
+        or not {*now.installed[name].libraries} <= {*later.installed[name].libraries}
+    ]
+    return sorted({*linked_against(now.installed, lost), *pinned} - changed - set(now.added))

@@ -116,6 +116,6 @@ class Settled:
                     where=wanted.where,
                 )
             if need.url:
-                yield parse_wanted(str(need).partition(" ;")[0], wanted.where)
-            elif (source := self.demands.source_of(name)) and not environment.satisfies(need):
+                yield parse_wanted(str(need).partition(" ;")[0], wanted.for_dependencies)
+            elif not environment.satisfies(need) and (source := self.demands.source_of(name)):
                 yield replace(source, extras=frozenset(need.extras))

@@ -15,7 +15,6 @@ from torchkiln.lock.local_projects import declared_checksum
 from torchkiln.lock.resolver import Resolver
 from torchkiln.lock.sources import RunJob, Source, SourceJob
 from torchkiln.lock.uv import Problem
-from torchkiln.lock.wheels import parse_metadata
 from torchkiln.spec.requirements import ALL
 from torchkiln.spec.wanted import parse_wanted
 
@@ -44,7 +43,7 @@ def lock_source(
             if further := json.loads((output / "answer.json").read_text())["further_tools"]:
                 needs = [*needs, *further]
                 continue
-            name, found = parse_metadata((output / "METADATA").read_text(errors="replace"))
+            name, found = source.parse_metadata((output / "METADATA").read_text(errors="replace"))
             build = SourceBuild(
                 options=options,
                 tools=tools,

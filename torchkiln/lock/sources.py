@@ -1,6 +1,8 @@
 """A source package, unpacked and patched, with all that its build backend needs."""
 
 import json
+import posixpath
+import re
 import shutil
 import tomllib
 from collections.abc import Callable
@@ -11,17 +13,21 @@ from typing import Any, Literal
 
 from torchkiln import processes
 from torchkiln.archives import unpack
+from torchkiln.credentials import without_credentials
 from torchkiln.errors import BadInput, tail
 from torchkiln.files import link_or_copy
+from torchkiln.formats.inventory import Distribution
 from torchkiln.formats.lock import LockedPackage, Origin
 from torchkiln.hashing import hash_data, hash_file
 from torchkiln.lock.fetcher import Fetcher
+from torchkiln.lock.wheels import parse_metadata
 from torchkiln.spec.steps.pip import BuildOptions, PipStep
 from torchkiln.spec.trees import project_tree
 from torchkiln.spec.wanted import PROJECT_FILES, Wanted
 
 _LEGACY = {"requires": ["setuptools>=40.8"], "build-backend": "setuptools.build_meta:__legacy__"}
 _POETRY = {"requires": ["poetry-core"], "build-backend": "poetry.core.masonry.api"}
+_FOLDER_IN_IMAGE = "/tmp/torchkiln-source/source"
 _COMPILED = {".c", ".cc", ".cpp", ".cxx", ".cu", ".pyx", ".rs", ".go", ".f", ".f90"}
 
 
@@ -83,6 +89,26 @@ class Source:
         for patch in patch_files(self.step) if self._takes_build else []:
             self._apply(patch, folder)
         return self._build_system(folder / (self.origin.subdirectory or ""))
+
+    def parse_metadata(self, text: str) -> tuple[str, Distribution]:
+        """Its backend's answer, with a local project's paths relative to its folder again."""
+
+        def relative(found: re.Match[str]) -> str:
+            return f"@ file:{posixpath.relpath(found[1], _FOLDER_IN_IMAGE)}"
+
+        name, found = parse_metadata(text)
+        for need in found.requires:
+            # It would also stand in the package's metadata, in the image.
+            if without_credentials(need) != need and "${" not in need and "://git@" not in need:
+                raise BadInput(
+                    f"{name} depends on {without_credentials(need)} with a login in the address.",
+                    "Take the login out of the project, and put it into the host's ~/.netrc.",
+                    where=self.step.where,
+                )
+        if self.origin.kind != "path":
+            return name, found
+        requires = [re.sub(r"@ *file://(/\S+)", relative, need) for need in found.requires]
+        return name, found.model_copy(update={"requires": requires})
 
     def is_pure_python(self) -> bool:
         """A package that compiles may look at the image's libraries to say what it needs."""

@@ -60,6 +60,9 @@ class Standing:
         overrides = [each for each in overrides if later.target.applies(each.marker)]
         names = {str(each.name) for each in overrides}
         kept = [each for each in (*self.requirements, *asked) if later.admits(each)]
+        # An extra is still wanted of the version that has taken a pin's place.
+        moved = (e for e in self.requirements if e.extras and not later.admits(e))
+        kept += [replace(e, specifier="") for e in moved if e.name in later.installed]
         for each in overrides:
             version = later.version(str(each.name))
             if each.specifier and (later.admits(each) or not version):

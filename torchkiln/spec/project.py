@@ -1,11 +1,11 @@
 """Reads a Python project's dependencies, and the versions that its own lock gives them."""
 
-import re
 import shlex
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from packaging.markers import Marker
@@ -18,12 +18,15 @@ from torchkiln.parsing.text_file import read_text
 from torchkiln.parsing.validation import Strict, suggest
 from torchkiln.parsing.values import Text, Words
 from torchkiln.spec.project_locks import Pins, read_pins
-from torchkiln.spec.project_sources import add_indexes, read_pyproject, sources_of
+from torchkiln.spec.project_sources import (
+    EXTRA,
+    NOWHERE,
+    ProjectSources,
+    read_pyproject,
+    with_extras_decided,
+)
 from torchkiln.spec.requirements import PipRequest
 from torchkiln.spec.wanted import PROJECT_FILES, Wanted, parse_wanted
-
-NOWHERE = "sys_platform == 'never'"
-"""A marker that holds on no platform. In an override, it takes a package out."""
 
 
 class Project(Strict):
@@ -42,40 +45,37 @@ def add_project(request: PipRequest, project: Project, where: Location) -> None:
         raise BadInput(cause, fix, where=where.at("project"))
     file = _PyProject(Location(where.root, folder / "pyproject.toml"))
     with file.explaining_layout():
-        roots = list(file.of_groups(project.groups, where))
         if file.needs_backend(project.extras):
-            extras = frozenset(project.extras)
-            request.project = Wanted(project.project, where, None, extras, path=folder)
-        else:
-            roots[:0] = file.dependencies(project.extras, where)
+            request.project = Wanted(
+                project.project, where, None, frozenset(project.extras), path=folder
+            )
+        roots = list(file.requirements(project.extras, project.groups, where))
+        if not (roots or request.project):
+            raise nothing_to_install(project.project, where)
         pins = read_pins(file.where, file.name, project.extras, project.groups)
-        overrides, limits = file.listed("override"), file.listed("constraint")
-        overrides += file.listed("exclude", f"; {NOWHERE}")
-        names = [str(each.name) for each in (*roots, *(pins.packages if pins else []))]
-        sources = file.sources(request, None if request.project else names, bool(pins))
+        overrides = [*file.listed("override"), *file.listed("exclude", f"; {NOWHERE}")]
+        limits = file.listed("constraint")
         if needs := file.at("project").get("requires-python"):
             request.needs_python = (str(needs), file.place_of(needs))
-    if not (roots or request.project):
-        raise nothing_to_install(project.project, where)
-    if pins:
-        _require_pins(roots, overrides, pins, file.where)
-        limits += [pin for pin in pins.packages if not pin.address]
-        direct = [pin for pin in pins.packages if pin.address]
-    else:
-        always = {each.name: each for each in sources if each.address and not each.marker}
-        direct = [replace(always[r.name], marker=r.marker) for r in roots if r.name in always]
-        # An override's address comes before any other.
-        sources[:0] = [each for each in (*overrides, *limits) if each.address]
-    # A package from a path or a URL is asked for by that, with the extras that the project wants.
-    extras_of = {d.name: {e for r in roots if r.name == d.name for e in r.extras} for d in direct}
-    wanted = [each for each in roots if each.name not in extras_of]
-    wanted += [replace(each, extras=frozenset(extras_of[each.name])) for each in direct]
-    overrides = [_without_address(each) for each in overrides]
+        sources = ProjectSources(file.where, request, project.extras, project.groups)
+        sources.add_indexes()
+        names = sources.names if request.project else [str(each.name) for each in roots]
+        if pins:
+            _require_pins(roots, overrides, pins, file.where)
+            limits += [pin for pin in pins.packages if not pin.address]
+            direct = [pin for pin in pins.packages if pin.address]
+            # The lock has the addresses, and does not say which index to ask.
+            names += [str(pin.name) for pin in pins.packages]
+            request.sources += _yielding(s for name in names for s in sources.of(name) if s.index)
+        else:
+            request.sources += _yielding(each for each in (*overrides, *limits) if each.address)
+            found = _add_sources(request, sources, names, {folder})
+            always = {each.name: each for each in found if each.address and not each.marker}
+            direct = [replace(always[r.name], marker=r.marker) for r in roots if r.name in always]
     stated = {each.name for each in request.overrides}
-    request.wanted += _yielding(wanted)
-    request.sources += _yielding(sources)
+    request.wanted += _yielding(_by_address(roots, direct))
     request.constraints += _yielding(each for each in limits if each.name not in stated)
-    request.overrides += _yielding(each for each in overrides if each.name not in stated)
+    request.overrides += _yielding(_without_address(o) for o in overrides if o.name not in stated)
 
 
 def nothing_to_install(folder: str, where: Location) -> BadInput:
@@ -88,20 +88,45 @@ def nothing_to_install(folder: str, where: Location) -> BadInput:
 
 def add_sources_of_folders(request: PipRequest) -> None:
     """A project that is installed by its path also says where its dependencies come from."""
-    for wanted in request.wanted:
-        if wanted.path and wanted.is_local_project and not wanted.yields_to_base:
+    _follow(request, request.wanted, set())
+
+
+def _follow(request: PipRequest, packages: Iterable[Wanted], seen: set[Path]) -> None:
+    for wanted in packages:
+        if wanted.path and wanted.is_local_project and wanted.path not in seen:
+            seen.add(wanted.path)
             file = _PyProject(Location(wanted.where.root, wanted.path / "pyproject.toml"))
             with file.explaining_layout():
-                request.sources += _yielding(file.sources(request, file.names(wanted.extras)))
+                sources = ProjectSources(file.where, request, wanted.extras)
+                sources.add_indexes()
+                _add_sources(request, sources, sources.names, seen)
+
+
+def _add_sources(
+    request: PipRequest, sources: ProjectSources, names: Iterable[str], seen: set[Path]
+) -> list[Wanted]:
+    """Add these packages' sources, and those of the local projects among them. Return the first."""
+    found = [each for name in names for each in sources.of(name)]
+    request.sources += _yielding(found)
+    _follow(request, found, seen)
+    return found
+
+
+def _by_address(roots: list[Wanted], direct: list[Wanted]) -> list[Wanted]:
+    """Ask for a package from a path or a URL by that, with the extras that the project wants."""
+    extras = {d.name: {e for r in roots if r.name == d.name for e in r.extras} for d in direct}
+    others = [each for each in roots if each.name not in extras]
+    return others + [replace(each, extras=frozenset(extras[each.name])) for each in direct]
 
 
 def with_metadata(request: PipRequest, locked: LockedPackage | None) -> PipRequest:
     """The request with the requirements that its project's backend gave, for the step's extras."""
     if not ((project := request.project) and locked and locked.build):
         return request
+    where = project.for_dependencies
     name, declared = (
         locked.name,
-        [parse_wanted(text, project.where) for text in locked.build.requires],
+        [parse_wanted(text, where) for text in locked.build.requires],
     )
     extras = set(map(canonicalize_name, project.extras))
     own = [each for each in declared if each.name == name]
@@ -114,16 +139,12 @@ def with_metadata(request: PipRequest, locked: LockedPackage | None) -> PipReque
 
 def _for_extras(wanted: Wanted, extras: Collection[str]) -> Wanted | None:
     """The requirement with its marker's `extra` decided, or None if it is for other extras."""
-    pattern = re.compile(r'extra == "([^"]*)"')
-    named = pattern.findall(marker := str(wanted.marker or ""))
-    if not named:
+    if not wanted.marker or not (named := EXTRA.findall(str(wanted.marker))):
         return wanted
     if not any(canonicalize_name(each) in extras for each in named):
         return None
-    decided = pattern.sub(
-        lambda found: 'os_name != ""' if canonicalize_name(found[1]) in extras else NOWHERE, marker
-    )
-    return replace(wanted, text=wanted.text.partition(";")[0].strip(), marker=Marker(decided))
+    marker = with_extras_decided(wanted.marker, extras)
+    return replace(wanted, text=wanted.text.partition(";")[0].strip(), marker=marker)
 
 
 def _yielding(requirements: Iterable[Wanted]) -> list[Wanted]:
@@ -180,38 +201,24 @@ class _PyProject:
             return True
         if "dependencies" in project or "dependencies" in project.get("dynamic", []):
             return False
-        has_other_files = any((folder / name).is_file() for name in ("setup.py", "setup.cfg"))
-        has_own_backend = not project and "build-system" in self.tables
-        return has_other_files or has_own_backend or "poetry" in self.at("tool")
+        if project or "poetry" in self.at("tool"):
+            return "poetry" in self.at("tool")
+        config = Location(self.where.root, folder / "setup.cfg")
+        # Many a setup.cfg has only a linter's settings.
+        is_configured = config.file.is_file() and "[options" in read_text(config)
+        return is_configured or (folder / "setup.py").is_file() or "build-system" in self.tables
 
-    def dependencies(self, extras: Iterable[str], step: Location) -> Iterator[Wanted]:
+    def requirements(
+        self, extras: Collection[str], groups: Iterable[str], step: Location
+    ) -> Iterator[Wanted]:
+        """Those that this file states. Groups are never the backend's to tell."""
         taken: set[tuple[str, str]] = set()
-        yield from self._expanded(self._declared("dependencies"), step, taken)
-        for extra in extras:
-            yield from self._named("extras", extra, step, taken)
-
-    def of_groups(self, groups: Iterable[str], step: Location) -> Iterator[Wanted]:
-        taken: set[tuple[str, str]] = set()
+        if not self.needs_backend(extras):
+            yield from self._expanded(self._declared("dependencies"), step, taken)
+            for extra in extras:
+                yield from self._named("extras", extra, step, taken)
         for group in groups:
             yield from self._named("groups", group, step, taken)
-
-    def names(self, extras: Collection[str]) -> list[str] | None:
-        """The names of its dependencies, or None if this file does not tell them."""
-        if self.needs_backend(extras) or not self.at("tool", "uv", "sources"):
-            return None
-        return [str(each.name) for each in self.dependencies(extras, self.where)]
-
-    def sources(
-        self, request: PipRequest, names: list[str] | None, is_locked: bool = False
-    ) -> list[Wanted]:
-        """The sources of these packages, or of all. Its other indexes are added to the request."""
-        tools = self.at("tool")
-        add_indexes(request, tools, self.where)
-        if names is None:
-            names = list(map(canonicalize_name, self.at("tool", "uv", "sources")))
-        return [
-            s for name in names for s in sources_of(name, request, tools, self.where, is_locked)
-        ]
 
     def listed(self, kind: str, suffix: str = "") -> list[Wanted]:
         texts = self.at("tool", "uv").get(f"{kind}-dependencies", [])

@@ -70,7 +70,8 @@ class PipRequest:
     find_links: list[str] = field(default_factory=list)
     project_index: str | None = None
     project_extra_indexes: list[str] = field(default_factory=list)
-    """With `project_index`, what local projects declare in place of pip's options."""
+    project_find_links: list[str] = field(default_factory=list)
+    """These three are what local projects declare in place of pip's options."""
     trusted_hosts: list[str] = field(default_factory=list)
     prereleases: bool = False
     switches: set[str] = field(default_factory=set)
@@ -107,7 +108,7 @@ class PipRequest:
     def _set(self, option: str, value: str, where: Location, into: list[Wanted]) -> None:
         match option:
             case "--requirement":
-                self._add_file(value, where, into)
+                self._add_file(value, where, self.wanted if into is self.constraints else into)
             case "--constraint":
                 self._add_file(value, where, self.constraints)
             case "--index-url":

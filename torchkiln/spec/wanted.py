@@ -39,6 +39,8 @@ class Wanted:
     path: Path | None = None
     index: str | None = None
     """The one index that it may come from."""
+    unusable: BadInput | None = None
+    """Why a source that a project names cannot be had."""
     hashes: frozenset[str] = frozenset()
     """Each is a SHA-256, or another algorithm's name with a colon and its digest."""
     config_settings: tuple[tuple[str, str], ...] = ()
@@ -55,6 +57,14 @@ class Wanted:
     @property
     def with_extras(self) -> str:
         return f"{self.name}[{','.join(sorted(self.extras))}]" if self.extras else str(self.name)
+
+    @property
+    def for_dependencies(self) -> Location:
+        """Where its own requirements count as written. A local project's paths start at its top."""
+        if not (self.path and self.is_local_project):
+            return self.where
+        files = (self.path / name for name in PROJECT_FILES)
+        return Location(self.where.root, next(filter(Path.is_file, files), self.path / "setup.py"))
 
     @property
     def is_local_project(self) -> bool:
