@@ -112,7 +112,8 @@ def test_a_lock_meets_its_spec_or_is_refused(lock, index, other, seed):
         assert not list(faults(steps, states, needs))
         assert {each.origin.sha256 for section in sections for each in section.added} <= ours
         return
-    assert "`overrides: [" in message, message
+    assert "`overrides: [" in message or "No release of" in message, message
+    assert "may come only from" not in message, message
     if (
         message.startswith(f"images/{'top' if split else 'app'}/image.yaml:4:")
         and not steps[0]["overrides"]

@@ -62,19 +62,21 @@ class Resolver:
         applied: Guards = {}
         while True:
             try:
-                solution, limits = self._ask_uv(problem)
+                solution, fileless = self._ask_uv(problem)
             except NoSolution as error:
                 count = len(self._offers)
                 self._offer_sources(problem, packages_in(str(error)))
                 if len(self._offers) > count:
                     continue
                 raise Unsolvable(str(error), list(applied.values())) from None
-            self._offer_sources(problem, (guard.package for guard in limits.values()))
+            self._offer_sources(problem, (guard.package for guard in fileless.values()))
             later = environment.changed({**self._outline(solution), **problem.given})
             holds = guards.keep_dependents_working(environment, later, problem.overridden)
-            limits |= guards.keep_torch_on(environment, later) | self._unfit(solution, problem)
+            limits = guards.keep_torch_on(environment, later) | self._unfit(solution, problem)
             broken = [guard for guard in limits.values() if guard.package in problem.unguarded]
-            limits = {text: guard for text, guard in limits.items() if guard not in broken}
+            limits = {
+                text: guard for text, guard in limits.items() if guard not in broken
+            } | fileless
             if not (holds or limits):
                 return replace(solution, broken_guards=broken)
             if repeated := [text for text in holds | limits if text in applied]:
