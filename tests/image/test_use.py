@@ -159,7 +159,9 @@ def training_steps(image):
 
     peft imports Transformer Engine wherever it finds it, and transformers and trl import peft.
     """
-    if not (libraries := [name for name in TRAINING_LIBRARIES if name in image.owners]):
+    # A project may ship a stub under a library's name, to unpickle that library's checkpoints.
+    libraries = [n for n in TRAINING_LIBRARIES if letters(n) in letters(image.owners.get(n, ""))]
+    if not libraries:
         return {}
     outcomes = image.ask("training_steps", [json.dumps(gpu_only_modules(image)), *libraries])
     return {name: Attempt(**outcome) for name, outcome in outcomes.items()}

@@ -40,6 +40,8 @@ HARMLESS = f"""
     distribution dsl 1 'dsl.pth dsl/packages/tiles/__init__.py' "$(printf 'dsl-cu12\\nRequires-Dist: dsl-cu13')"
     echo 'from os import absent' > $SITE/dsl/packages/tiles/_unused.py
     distribution dsl-cu12 1 dsl/packages/tiles/_unused.py; distribution dsl-cu13 1 ''
+    # A stub under a library's name, with which a project unpickles that library's checkpoints.
+    distribution converter 1 pytorch_lightning/__init__.py
     # Editable installs, in both layouts.
     mkdir -p /src/flat/flat /src/deep/src/deep; touch /src/flat/flat/__init__.py /src/deep/src/deep/__init__.py
     for name in flat deep; do
