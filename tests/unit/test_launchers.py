@@ -230,6 +230,10 @@ def test_the_manuals_settings_reach_the_job(tmp_path):
         ("slurm: {runtime: podman}", "'apptainer' or 'pyxis'"),
         ("kubernetes: {pod_patch: {spec: {}}}", "not a block of text"),
         ("kubernetes: {pod_patch: 'hostIPC: true'}", "not part of a pod"),
+        pytest.param(f"kubernetes: {{pod_patch: '{'{' * 15_000}'}}", "too deeply", id="deep"),
+        pytest.param(f"kubernetes: {{pod_patch: '{'- ' * 2000}'}}", "too deeply", id="dashes"),
+        ("kubernetes: {pod_patch: 'spec: &a [*a]'}", "`pod_patch` cannot be sent as JSON"),
+        ("kubernetes: {pod_patch: 'spec: {2027-01-01: a}'}", "`pod_patch` cannot be sent as JSON"),
         ("docker: {mounts: ['/a:b']}", "is not a mount"),
     ],
 )

@@ -1,6 +1,7 @@
 """The `kubernetes` section of torchkiln.yaml."""
 
 import json
+from itertools import accumulate
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, PositiveInt
@@ -11,16 +12,27 @@ from torchkiln.launch.site import Name, SiteSettings
 from torchkiln.parsing.validation import Strict, problem
 from torchkiln.parsing.values import Text, Words, matching
 
+_MAX_OPEN_BRACKETS = 100
+
 
 def _patch(value: Any) -> Any:
     """It is text, since elsewhere in the file `1` and `"1"` are the same, and here they differ."""
     fix = "Write `pod_patch: |`, and below it the pod's `metadata:` or `spec:`."
     if not isinstance(value, str):
         raise problem("`pod_patch` is not a block of text", fix)
+    too_deep = problem("`pod_patch` is nested too deeply", "Check its brackets and its dashes.")
+    # The parser takes seconds over thousands of open brackets.
+    if max(accumulate((c in "{[") - (c in "}]") for c in value), default=0) > _MAX_OPEN_BRACKETS:
+        raise too_deep
     try:
         patch = _load(value)
     except YAMLError as error:
         raise problem(f"`pod_patch` is not YAML: {str(error).splitlines()[0]}", fix) from None
+    except RecursionError:
+        raise too_deep from None
+    except (TypeError, ValueError) as error:
+        fix = "Put quotes around dates, and let no alias contain itself."
+        raise problem(f"`pod_patch` cannot be sent as JSON: {error}", fix) from None
     if not isinstance(patch, dict) or patch.keys() - {"metadata", "spec"}:
         raise problem("`pod_patch` is not part of a pod", fix)
     return value
