@@ -63,6 +63,11 @@ FAILING = [
     ("{ false && echo no; } > /dev/null", 1),
     ("(false && echo no; echo no)", 1),
     ("true && { false; echo no; }", 1),
+    ("(false; echo no) && echo no", 1),
+    ("true && for n in 7 0; do (exit $n); done && echo no", 7),
+    ("if true; then false; echo no; fi > /dev/null && echo no", 1),
+    ("[ -d / ] && { false; echo no; } && echo no", 1),
+    ("for n in 1 2; do false && break; done && echo no", 1),
     ("ours() {\n  false && echo no\n  echo no\n}\nours", 1),
     ("x=$(case a in a) echo ')';; esac) y=$((1 << 2)) z=(a b); false && echo no", 1),
     ("(exit 7) & job=$!\nwait $job", 7),
@@ -76,7 +81,8 @@ def test_a_failure_stops_the_step_with_its_status(kiln, form, command, status):
 
 
 @pytest.mark.parametrize(
-    "typed", ["cd /nowhere; echo no", "['false; echo no']", "false && :; echo no"]
+    "typed",
+    ["cd /nowhere; echo no", "['false; echo no']", "false && :; echo no", "(false; true) && true"],
 )
 def test_so_does_a_failure_within_one_line(kiln, typed):
     assert outcome(kiln, typed) == (1, [])
@@ -98,6 +104,11 @@ def test_so_does_a_failure_within_one_line(kiln, typed):
         (["set +e", "(exit 7) && echo no", "echo $?"], "7"),
         (["sleep 9 > /dev/null 2>&1 &", "kill $!"], ""),
         (["false || true &"], ""),
+        (["true && for n in 1 2; do echo $n; done && echo 3"], "1 2 3"),
+        (["(true; false) && echo no || echo yes"], "yes"),
+        (["if (true; false) && true; then echo no; fi"], ""),
+        (["for n in 0 1; do (true; (( n ))) && break; echo again; done"], "again"),
+        (["{ (true; false) && echo no; } || echo yes"], "yes"),
     ],
 )
 def test_healthy_commands_run_to_their_end(kiln, form, lines, printed):
@@ -126,6 +137,7 @@ def test_a_test_before_a_command_is_a_condition_in_a_script_and_not_in_a_list(ki
     [
         ("cd /opt && make", "cd /opt && make"),
         ("set -eux; a; b", "set -eux; a; b"),
+        ("(a || b) && if c; then d; fi && e", "(a || b) && if c; then d; fi && e"),
         ("if a; then b && c; fi", "if a; then b && c; fi"),
         (as_list("a b", "c || d", "e && f"), "set -e\na b\nc || d\ne && f"),
         (as_script("a && \\", "  b"), "set -e\na && \\\n  b"),
@@ -174,6 +186,8 @@ def test_lines_that_plainly_continue_are_one_command(kiln, typed, printed):
         ("\n- echo a\n- ! grep a b", 5, "takes `!` for a tag"),
         ("&>log make", 3, 'write "&>log make"'),
         ("*.sh", 3, "starts with a symbol"),
+        ("[make, ldconfig]", 3, "For several commands, write `run: |`"),
+        ("[sh, -c, 'echo a']", 3, "sh -c 'echo a'"),
         ("[echo a,b]", 3, '"echo a,b"'),
         ("\n- apt-get install \\\n- git lfs", 4, "ends in a backslash"),
         ("\n- echo a\n- echo b \\", 5, "ends in a backslash"),

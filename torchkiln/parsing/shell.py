@@ -25,6 +25,7 @@ class Pipeline:
     start: int
     operator: str
     """The `&&` or `||` before it, if there is one."""
+    end: int = 0
     is_negated: bool = False
     words: list[str] = field(default_factory=list)
     """Those of its last command, or the word that opens a compound one."""
@@ -105,6 +106,7 @@ class _Reader:
         while self.token in ("|", "|&"):
             self._advance_past_lines()
             pipeline.words = self._command()
+        pipeline.end = self.previous_end
         return pipeline
 
     def _command(self) -> list[str]:

@@ -29,8 +29,12 @@ def from_text(text: str) -> str:
 
 def from_items(items: list[str]) -> str:
     """One shell runs them all, so `cd` and `export` hold, and an `if` may span several."""
-    if len(items) > 1 and not any(" " in item for item in items):
-        fix = f"Write it as one line: {shlex.join(items)}"
+    has_option = len(items) > 1 and " " not in items[0] and re.fullmatch(r"--?\w\S*", items[1])
+    if has_option or (len(items) > 1 and not any(" " in item for item in items)):
+        fix = (
+            "For several commands, write `run: |`, and each on a line below it. "
+            f"For one, write it as one line: {shlex.join(items)}"
+        )
         raise problem("A list under `run` holds one command per item, not arguments", fix)
     text = "\n".join(items)
     script = _read(text)
@@ -95,6 +99,7 @@ def _stopping(text: str, script: Script, item_ends: set[int]) -> str:
     insertions = []
     for chain in _unwatched(script) if _goes_on(script) else []:
         insertions += _checks(chain, text, is_item=text.find("\n", chain.end) in item_ends)
+    insertions += [(each.end, CHECK) for chain in script.chains for each in _blocks(chain, text)]
     for place, addition in sorted(insertions, reverse=True):
         text = text[:place] + addition + text[place:]
     return text
@@ -102,11 +107,8 @@ def _stopping(text: str, script: Script, item_ends: set[int]) -> str:
 
 def _checks(chain: Chain, text: str, is_item: bool) -> list[tuple[int, str]]:
     """What to insert, and where, so that `set -e` sees this chain fail."""
-    *earlier, last = chain.pipelines
-    if not (last.is_negated or last.operator == "&&"):
-        return []
-    jumps = last.words[0] in _JUMPS or _ENDS_IN_JUMP.search(text[last.start : chain.end])
-    if earlier and jumps:  # as in `curl URL && break`
+    last = chain.pipelines[-1]
+    if not (last.is_negated or last.operator == "&&") or _jumps(chain, text):
         return []
     tests = next((n for n, each in enumerate(chain.pipelines) if not _is_test(each)), 0)
     if not tests or chain.pipelines[tests].operator != "&&":
@@ -117,6 +119,27 @@ def _checks(chain: Chain, text: str, is_item: bool) -> list[tuple[int, str]]:
     if (action[1:] or last.is_negated) and all(each.operator == "&&" for each in action):
         return [(action[0].start, "{ "), (chain.end, f"{CHECK}; }}")]
     return []
+
+
+def _blocks(chain: Chain, text: str) -> list[Pipeline]:
+    """The loops and groups before `&&`. `set -e` is off within one, unless it ends its chain."""
+    *earlier, last = chain.pipelines
+    is_condition = chain.followed_by in ("then", "do") or _jumps(chain, text) or _is_flag(last)
+    if is_condition or chain.in_background:
+        return []
+    start = max((n for n, each in enumerate(chain.pipelines) if each.operator == "||"), default=0)
+    return [
+        each
+        for each in earlier[start:]
+        if not each.is_negated and _goes_on(read_script(text[each.start : each.end]))
+    ]
+
+
+def _jumps(chain: Chain, text: str) -> bool:
+    """Whether it is a condition for a jump, as in `curl URL && break`."""
+    *earlier, last = chain.pipelines
+    jumps = last.words[0] in _JUMPS or _ENDS_IN_JUMP.search(text[last.start : chain.end])
+    return bool(earlier and jumps)
 
 
 def _is_test(pipeline: Pipeline) -> bool:
