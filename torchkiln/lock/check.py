@@ -55,7 +55,8 @@ class LockCheck:
                 mover = next(
                     e for e in outcomes[position:] if not _fits(name, wanted.specifier, e.after)
                 )
-                if not self._may_move(mover, wanted, is_own=mover is outcome):
+                is_meant = self._is_overridden if mover is outcome else self._is_moved_on_purpose
+                if not is_meant(wanted, mover):
                     has = _version(name, outcomes[-1].after)
                     moved = "" if mover is outcome else f", because of {mover.step.where}"
                     state = f"has {name} {has}" if has else f"lacks {name}"
@@ -127,8 +128,7 @@ class LockCheck:
         for wanted in self._applying([*request.wanted, *used]):
             wanted = self._named(wanted, section)
             name = str(wanted.name)
-            is_the_bases = self._is_protected(name) and not outcome.owner.may_replace(name)
-            if wanted.name and not (wanted.yields_to_base and is_the_bases):
+            if wanted.name and not (wanted.yields_to_base and self._is_the_bases(name, outcome)):
                 yield wanted
 
     def _ignored_sources(self, outcome: _Outcome, sections: Sequence[Section]) -> Iterator[str]:
@@ -143,8 +143,9 @@ class LockCheck:
             named.add(name)  # The first source that applies counts.
             origin = origins.get(name)
             is_kept = name not in added and (not origin or origin.address)
-            is_the_bases = self._is_protected(name) and not outcome.owner.may_replace(name)
-            if origin and origin.address != source.address and not (is_kept or is_the_bases):
+            if is_kept or self._is_the_bases(name, outcome):
+                continue
+            if origin and origin.address != source.address:
                 yield f"{source.where} takes {name} from {source.address}, and it has another"
 
     def _named(self, wanted: Wanted, section: Section) -> Wanted:
@@ -154,24 +155,28 @@ class LockCheck:
                 return replace(wanted, name=package.name, specifier=f"=={package.version}")
         return wanted
 
-    def _may_move(self, mover: _Outcome, wanted: Wanted, is_own: bool) -> bool:
-        """Whether the spec says, at the step that does it, that this requirement shall not hold."""
-        name, request = str(wanted.name), mover.request
-        if isinstance(mover.step, UninstallStep):
-            return True
+    def _is_overridden(self, wanted: Wanted, outcome: _Outcome) -> bool:
+        """Whether an override of its own step sets a requirement aside."""
+        request, name = outcome.request, wanted.name
         overrides = [each for each in request.overrides if each.name == name]
-        if is_own and overrides and not (request.is_typed(wanted) and name in mover.after):
-            return True
-        forced = [each for each in self._applying(overrides) if request.is_typed(each)]
-        if not is_own and any(not _fits(name, each.specifier, mover.before) for each in forced):
-            return True
-        typed = [] if is_own else filter(request.is_typed, self._applying(request.wanted))
-        lines = [self._named(each, mover.section) for each in (*typed, *forced)]
-        return any(
-            line.address or SpecifierSet(f"{line.specifier},{wanted.specifier}").is_unsatisfiable()
-            for line in lines
-            if line.name == name
+        if not request.is_typed(wanted) or name not in outcome.after:
+            return bool(overrides)
+        return any(_contradict(each, wanted) for each in self._typed(overrides, outcome))
+
+    def _is_moved_on_purpose(self, wanted: Wanted, mover: _Outcome) -> bool:
+        """Whether the later step that breaks a requirement says so in the spec itself."""
+        name, request = str(wanted.name), mover.request
+        lines = [each for each in self._typed(request.wanted, mover) if each.name == name]
+        forced = [each for each in self._typed(request.overrides, mover) if each.name == name]
+        return (
+            isinstance(mover.step, UninstallStep)
+            or any(each.address or _contradict(each, wanted) for each in lines)
+            or any(not _fits(name, each.specifier, mover.before) for each in forced)
         )
+
+    def _typed(self, requirements: Sequence[Wanted], outcome: _Outcome) -> list[Wanted]:
+        typed = filter(outcome.request.is_typed, self._applying(requirements))
+        return [self._named(each, outcome.section) for each in typed]
 
     def _unmet(
         self, installed: Mapping[str, Distribution], asked: Sequence[Wanted]
@@ -195,6 +200,9 @@ class LockCheck:
     def _applying(self, requirements: Sequence[Wanted]) -> list[Wanted]:
         return [each for each in requirements if self._target.applies(each.marker)]
 
+    def _is_the_bases(self, name: str, outcome: _Outcome) -> bool:
+        return self._is_protected(name) and not outcome.owner.may_replace(name)
+
     def _is_protected(self, name: str) -> bool:
         return bool({name, VENDOR_NAMES.get(name)} & set(self.base.protected))
 
@@ -215,6 +223,10 @@ def _is_mirror(fetcher: Fetcher, place: str, name: str) -> bool:
     pairs.sort(key=lambda pair: not all(map(listed_sha256, pair)))  # These need no download.
     sha256, where = fetcher.downloader.sha256, fetcher.pip_request.where
     return any(sha256(one, where) == sha256(other, where) for one, other in pairs)
+
+
+def _contradict(one: Wanted, other: Wanted) -> bool:
+    return SpecifierSet(f"{one.specifier},{other.specifier}").is_unsatisfiable()
 
 
 def _version(name: str, packages: Mapping[str, str]) -> str | None:

@@ -138,7 +138,7 @@ class PipSection:
     def _with_more_wheels(self, problem: Problem, solution: Solution) -> tuple[Problem, Solution]:
         """An older wheel in place of a newer source release, wherever one fits."""
         for name, choice in solution.new.items():
-            if not choice.url.endswith(".whl") and "wheel" in problem.formats(name):
+            if not choice.is_wheel and "wheel" in problem.formats(name):
                 stricter = replace(problem, only_binary=[*problem.only_binary, name])
                 with suppress(Unsolvable):
                     problem, solution = stricter, self._resolver.solve(stricter)
@@ -148,7 +148,7 @@ class PipSection:
         """Ask the chosen source releases' backends, in the image. Return whether any was new."""
         resolver, has_news = self._resolver, False
         for name, choice in solution.new.items():
-            if not choice.url.endswith(".whl"):
+            if not choice.is_wheel:
                 origin = resolver.lock(name, choice).origin
                 if origin not in self._sources:
                     self._sources[origin] = self._settled.lock_source(name, origin)

@@ -42,7 +42,7 @@ class Unsolvable(Exception):
 
 @dataclass(frozen=True)
 class Resolver:
-    """It takes a source package to need nothing, until `describe` says what its backend gave."""
+    """Asks uv for solutions. A source release counts as needing nothing until it is described."""
 
     fetcher: Fetcher
     pins: Mapping[str, LockedPackage]
@@ -74,9 +74,8 @@ class Resolver:
             holds = guards.keep_dependents_working(environment, later, problem.overridden)
             limits = guards.keep_torch_on(environment, later) | self._unfit(solution, problem)
             broken = [guard for guard in limits.values() if guard.package in problem.unguarded]
-            limits = {
-                text: guard for text, guard in limits.items() if guard not in broken
-            } | fileless
+            limits = {text: guard for text, guard in limits.items() if guard not in broken}
+            limits |= fileless
             if not (holds or limits):
                 return replace(solution, broken_guards=broken)
             if repeated := [text for text in holds | limits if text in applied]:
@@ -101,11 +100,8 @@ class Resolver:
         return LockedPackage(name=name, version=choice.version, origin=origin)
 
     def listing(self, name: str, problem: Problem) -> ProjectFiles:
-        target, hashes, formats = (
-            problem.environment.target,
-            problem.hashes(name),
-            problem.formats(name),
-        )
+        target = problem.environment.target
+        hashes, formats = problem.hashes(name), problem.formats(name)
         supply = partial(supply_of, name, self.fetcher, target, hashes)
         key = (name, target, frozenset(hashes), frozenset(formats))
         return self._listings.setdefault(key, ProjectFiles(name, supply, target, formats))
@@ -136,7 +132,7 @@ class Resolver:
         """What a chosen file needs, as far as that is known without a build."""
         if self.is_described(name, choice):
             return self._offers[name, Version(choice.version)]
-        if not choice.url.endswith(".whl"):
+        if not choice.is_wheel:
             return Distribution(version=choice.version)
         if (pin := self.pins.get(name)) and choice == _as_chosen(pin):
             return read_wheel(self._file(name, choice))[1]
@@ -192,22 +188,19 @@ class Resolver:
         return solution, limits
 
     def _choose(self, problem: Problem, name: str, choice: ChosenFile) -> ChosenFile | None:
-        """uv takes a version's files from one index, and pip the best of them all."""
-        version, listing = Version(choice.version), self.listing(name, problem)
-        is_kept = self._keeps_pin(problem, name, choice)
-        if is_kept and self.pins[name].origin.is_wheel:
-            file = _as_chosen(self.pins[name])
-        elif best := listing.best_file(version, problem.hashes(name), choice.url):
-            file = ChosenFile(choice.version, best.link.url_without_fragment, best.sha256)
-            if is_kept and not best.link.is_wheel:
-                file = _as_chosen(self.pins[name])
-        else:
-            return _as_chosen(self.pins[name]) if is_kept else None
-        is_looked_up = not is_kept or self.fetcher.client.configured.is_declared
-        may_be_misread = (name, version) in self._offers or (is_looked_up and listing.supply.others)
-        is_unread = file.url.endswith(".whl") and not self.is_described(name, file)
-        if may_be_misread and is_unread and problem.dependencies:
-            self.describe(name, file.version, file_name(file.url), self.metadata(name, file))
+        """The file that pip would take. If uv may have read another, it is told what this needs."""
+        kept = _as_chosen(self.pins[name]) if self._keeps_pin(problem, name, choice) else None
+        listing, version = self.listing(name, problem), Version(choice.version)
+        file = kept
+        if not (kept and kept.is_wheel):
+            # uv takes a version's files from one index, and pip the best of them all.
+            best = listing.best_file(version, problem.hashes(name), choice.url)
+            if best and (best.link.is_wheel or not kept):
+                file = ChosenFile(choice.version, best.link.url_without_fragment, best.sha256)
+        if file and file.is_wheel and problem.dependencies and not self.is_described(name, file):
+            is_looked_up = not kept or self.fetcher.client.configured.is_declared
+            if (name, version) in self._offers or (is_looked_up and listing.supply.others):
+                self.describe(name, file.version, file_name(file.url), self.metadata(name, file))
         return file
 
     def _keeps_pin(self, problem: Problem, name: str, choice: ChosenFile) -> bool:
@@ -229,7 +222,7 @@ class Resolver:
                 return found
             is_kept = name in self.pins and choice == _as_chosen(self.pins[name])
             needs = None if is_kept else listing.requires_python(version)
-            if needs is None and choice.url.endswith(".whl"):  # a folder of wheels does not say
+            if needs is None and choice.is_wheel:  # a folder of wheels does not say
                 needs = requires_python(self._file(name, choice))
             return guards.fit_python(name, version, needs, listing)
 
@@ -241,7 +234,7 @@ class Resolver:
         """Enough of the new packages' metadata for the guards. Downloads at most one wheel."""
         outline = {name: Distribution(version=each.version) for name, each in solution.new.items()}
         choice = solution.new.get(name := torch_floor.PACKAGE)
-        if choice and choice.url.endswith(".whl"):
+        if choice and choice.is_wheel:
             _, outline[name] = read_wheel(self._file(name, choice))
         return outline
 

@@ -119,6 +119,10 @@ class ChosenFile:
     url: str
     sha256: str | None
 
+    @property
+    def is_wheel(self) -> bool:
+        return self.url.endswith(".whl")
+
 
 class NoSolution(Exception):
     """Its text is uv's explanation."""
