@@ -17,4 +17,9 @@ def fake_gpus(folder, driver, *gpus):
     program.parent.mkdir()
     program.write_text(f"#!/bin/sh\n[ $1 = -L ] && echo '{listing}' || echo '{rows}'\n")
     program.chmod(0o755)
-    return {"PATH": f"{program.parent}:{os.environ['PATH']}", "TORCHKILN_GPUS": "auto"}
+    return {
+        "PATH": f"{program.parent}:{os.environ['PATH']}",
+        "TORCHKILN_GPUS": "auto",
+        # The recipes' tests hide all GPUs in this process.
+        "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(len(gpus)))),
+    }
