@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 @kiln_task(
-    quick="Run only what needs no engine and few processes, in about three minutes.",
+    quick="Run only what needs no engine and few processes, in about four minutes.",
     full="Run everything: the slow tests, those on the CUDA stack, and the exhaustive ones.",
     cuda="Run the tests on the CUDA stack instead. They need 25 GB of disk, and no GPU.",
     slow="Run the slow tests instead, such as certifying every shipped image.",
