@@ -21,20 +21,20 @@ KEYS = (
 
 def test_a_copy_says_once_what_it_leaves_out_and_ships_no_dangling_link(kiln, own_name, run_in):
     folder = kiln.root / "images" / own_name
-    write_files(folder, {".gitignore": ".env", "shared": "text", "src/.env": "", "src/a.py": ""})
-    (folder / "src/shared").symlink_to("../shared")
+    write_files(folder, {".gitignore": ".env", "common": "text", "src/.env": "", "src/a.py": ""})
+    (folder / "src/common").symlink_to("../common")
     (folder / "src/shell").symlink_to("/bin/sh")
     variants = "variants: {one: {base: cpu}, two: {base: cpu}}"
-    copies = "copy: {from: src, to: /opt/src}, copy: {from: shared, to: /tmp/}"
+    copies = "copy: {from: src, to: /opt/src}, copy: {from: common, to: /tmp/}"
     kiln.spec(f"{variants}\nsteps: [{copies}]", own_name)
 
     assert kiln("build").err.count("image.yaml:2: `copy` leaves out what is ignored: .env.") == 1
-    script = "cd /opt/src; ls -A; cat shared; readlink shell"
+    script = "cd /opt/src; ls -A; cat common; readlink shell"
     said = run_in(f"torchkiln/{own_name}:one", "sh", "-c", script)
-    assert said.split() == ["a.py", "shared", "shell", "text/bin/sh"]
+    assert said.split() == ["a.py", "common", "shell", "text/bin/sh"]
     tested = kiln("test", f"--image={own_name}:one", "--json", f"--only={STRANDED}")
     message = checks_of(tested)[STRANDED]["message"]
-    assert "/tmp/shared holds files that no later `run` step uses" in message
+    assert "/tmp/common holds files that no later `run` step uses" in message
 
     (folder / "src/data").symlink_to("/mnt/of-the-host")
     failed = kiln("build", f"--image={own_name}:one", status=1)
