@@ -106,12 +106,7 @@ def test_the_check_stops_a_resolver_that_takes_a_namesake(lock, other, ours, mon
 
 
 def project(kiln, needs, tables):
-    start = f'[project]\nname = "ours"\nversion = "1"\ndependencies = {needs!r}\n'
-    files = source_files("ours", "1", needs)
-    for name, text in (
-        files | {"pyproject.toml": start + files["pyproject.toml"] + tables}
-    ).items():
-        kiln.write(f"images/app/ours/{name}", text)
+    member(kiln, "ours", "ours", needs, tables)
 
 
 @pytest.mark.parametrize("step", ["pip: {project: ours}", "pip: ./ours"])

@@ -51,6 +51,10 @@ class Origin(Record):
     def is_wheel(self) -> bool:
         return self.file is not None and self.file.endswith(".whl")
 
+    @property
+    def is_local_project(self) -> bool:
+        return self.kind == "path" and not self.file
+
 
 class SourceBuild(Record):
     options: Sha256 | None = None

@@ -20,10 +20,6 @@ from torchkiln.spec.variant import Variant
 _FIELDS = ("name", "version", "dependencies", "optional-dependencies")
 
 
-def is_local(package: LockedPackage) -> bool:
-    return package.origin.kind == "path" and not package.origin.file
-
-
 def declared_checksum(folder: Path, workspace: Path) -> str:
     """A checksum of all in a pyproject.toml that a lock depends on."""
     tables = read_pyproject(folder, workspace)
@@ -36,7 +32,7 @@ def as_they_are(sections: Sequence[Section], workspace: Path) -> list[Section]:
 
     def refreshed(package: LockedPackage) -> LockedPackage:
         folder = workspace / str(package.origin.address)
-        if not (is_local(package) and folder.is_dir()):
+        if not (package.origin.is_local_project and folder.is_dir()):
             return package
         origin = package.origin.model_copy(update={"sha256": path_digest(folder, workspace)})
         return package.model_copy(update={"origin": origin})
@@ -56,7 +52,7 @@ class LocalProject:
     def all_of(cls, variant: Variant, sections: Sequence[Section]) -> Iterator["LocalProject"]:
         for step, section in zip(variant.locked_steps, sections, strict=True):
             for package in filter(None, [*section.added, section.project]):
-                if isinstance(step, PipStep) and is_local(package):
+                if isinstance(step, PipStep) and package.origin.is_local_project:
                     yield cls(variant, step, package, package is not section.project)
 
     def change(self, settings: Settings, run_job: RunJob | None) -> str | None:

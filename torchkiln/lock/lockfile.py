@@ -8,7 +8,6 @@ from torchkiln.formats.lock import Lock, Section
 from torchkiln.hashing import hash_data
 from torchkiln.lock.fetcher import path_digest
 from torchkiln.lock.indexes import declared_indexes, declared_links
-from torchkiln.lock.local_projects import is_local
 from torchkiln.lock.sources import options_checksum
 from torchkiln.lock.target import Target
 from torchkiln.parsing.location import Location
@@ -43,7 +42,8 @@ def checksum(
 
     A local project counts as it was when `sections` were locked, since its code may be edited.
     """
-    locked = {p.origin.address: p.origin.sha256 for s in sections for p in s.added if is_local(p)}
+    origins = (package.origin for section in sections for package in section.added)
+    locked = {each.address: each.sha256 for each in origins if each.is_local_project}
     steps = [_resolution_inputs(step, locked) for step in variant.locked_steps]
     ancestry = parent.fingerprint if parent else None
     # What later releases added counts only where it is used, so that stored locks stay current.

@@ -73,10 +73,6 @@ class ProjectFiles:
         fitting = (f for f in self.files if self.target.has_python(f.link.requires_python))
         return self.versions - {file.version for file in fitting}
 
-    @property
-    def has_wheels(self) -> bool:
-        return any(file.link.is_wheel and self._runs_here(file) for file in self.files)
-
     def requires_python(self, version: Version) -> str | None:
         return next((f.link.requires_python for f in self.files if f.version == version), None)
 

@@ -61,8 +61,9 @@ def lock_source(
 
 def _declared(source: Source) -> str | None:
     origin, workspace = source.origin, source.step.where.root
-    is_folder = origin.kind == "path" and not origin.file
-    return declared_checksum(workspace / str(origin.address), workspace) if is_folder else None
+    if not origin.is_local_project:
+        return None
+    return declared_checksum(workspace / str(origin.address), workspace)
 
 
 def _with_cure(failure: Failed, source: Source, environment: Environment) -> Failed:
