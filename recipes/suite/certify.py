@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timezone
-from itertools import groupby
 
 from .. import machine
 from ..errors import BadInput, Failed
@@ -15,7 +14,7 @@ from ..ranks import launch
 from ..ranks.links import NodeFailure
 from ..ranks.node_group import NodeGroup
 from . import catalog
-from .plan import Placement, plan
+from .plan import Placement, in_rounds, plan
 from .results import Check, Results, Verdict
 from .supervisor import supervise
 
@@ -77,6 +76,9 @@ def run_recipes(selection: Selection, group: NodeGroup, show: Callable[[Check], 
             checks.append(check)
             if group.is_leader:
                 show(check)
+        # Recipes that run side by side end in any order.
+        order = [(one.recipe.name, one.device) for one in placements]
+        checks.sort(key=lambda check: order.index((check.name, check.device)))
     except NodeFailure as error:
         checks += _unfinished(placements, checks, error, group)
         show(checks[-1])
@@ -125,11 +127,9 @@ def _run_placements(
         else:
             runnable.append(placement)
     print(f"Recipes to run: {len(runnable)}", file=sys.stderr)  # the host shows progress by it
-    for ((device, nodes, ranks), _), same_launch in groupby(runnable, lambda one: one.ranks_key):
-        recipes = [one.recipe for one in same_launch]
-        outcomes = supervise(recipes, device, ranks // nodes, group, nodes > 1, fabric)
-        for recipe, verdict, seconds in outcomes:
-            yield _check(Placement(recipe, device, ranks, nodes=nodes), verdict, seconds)
+    for each in in_rounds(runnable, machine.cores(), machine.memory_bytes(), group.nodes.count):
+        for outcome in supervise(each.sets, each.at_once, group, fabric):
+            yield _check(*outcome)
 
 
 def _unfinished(

@@ -3,11 +3,21 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 from ..machine import Gpu
 from .declaration import Needs, Recipe
 
 CPU_RANKS = 2
+# On CPU each of these groups may run beside the others, the longest first. Any other recipe runs
+# alone, since it may measure a speed. Those that import transformers share ranks to import it once.
+SIDE_BY_SIDE = (
+    ("compile",),
+    ("sft", "lora", "experts", "bert"),
+    ("chunked-loss", "tensor-parallel", "expert-parallel", "pipeline-parallel", "fsdp1", "fsdp2"),
+    ("fsdp-tensor-parallel", "hybrid"),
+)
+BYTES_PER_SET = 2 * 2**30
 
 
 @dataclass(frozen=True)
@@ -26,6 +36,21 @@ class Placement:
     def ranks_key(self) -> tuple[tuple[str, int, int], list[tuple[str, str]]]:
         """A key that is the same for recipes that can share a set of ranks."""
         return self.launch, sorted((self.recipe.needs.env or {}).items())
+
+
+@dataclass(frozen=True)
+class RankSet:
+    """Recipes that run in turn on the same ranks."""
+
+    placements: Sequence[Placement]
+    threads: int | None = None
+    """The threads of each rank, if the cores are shared with other sets."""
+
+
+@dataclass(frozen=True)
+class Round:
+    sets: Sequence[RankSet]
+    at_once: int = 1
 
 
 def plan(
@@ -54,6 +79,27 @@ def plan(
             count = 0 if skip_reason else ranks_per_node * node_count
             placements.append(Placement(recipe, device, count, skip_reason, node_count))
     return sorted(placements, key=lambda one: (bool(one.skip_reason), one.ranks_key))
+
+
+def in_rounds(runnable: Sequence[Placement], cores: int, memory: int, nodes: int) -> list[Round]:
+    """The order of running: what needs the machine to itself, and then what can share it."""
+    on_cpu = [one for one in runnable if one.device == "cpu"]
+    shared = [
+        same_ranks
+        for names in SIDE_BY_SIDE
+        for same_ranks in _by_ranks([one for one in on_cpu if one.recipe.name in names])
+    ]
+    # A set keeps about two cores busy, and one more set fills its pauses.
+    at_once = min(len(shared), cores // CPU_RANKS + 1, memory // BYTES_PER_SET)
+    if at_once < 2 or nodes > 1:  # Nodes exchange each verdict, so they must keep in step.
+        return [Round([RankSet(each) for each in _by_ranks(runnable)])]
+    alone = [one for one in runnable if not any(one in each for each in shared)]
+    sharing = [RankSet(each, max(1, cores // (at_once * each[0].ranks))) for each in shared]
+    return [Round([RankSet(each) for each in _by_ranks(alone)]), Round(sharing, at_once)]
+
+
+def _by_ranks(placements: Sequence[Placement]) -> list[list[Placement]]:
+    return [list(same) for _, same in groupby(placements, lambda one: one.ranks_key)]
 
 
 def _skip_reason(

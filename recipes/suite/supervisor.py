@@ -1,4 +1,8 @@
-"""Runs recipes one by one on a set of ranks, and reports which one crashes or hangs."""
+"""Runs recipes one by one on a set of ranks, and reports which one crashes or hangs.
+
+Several sets can run at once. Each is a generator that yields what it waits for, so that one
+thread serves them all, and a signal to it stops them all.
+"""
 
 import re
 import signal
@@ -6,16 +10,17 @@ import sys
 import tempfile
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict
 from enum import IntEnum
-from multiprocessing.connection import wait
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
+from typing import NamedTuple
 
 from ..ranks.launch import Rank, launch, scratch
 from ..ranks.node_group import POLL_SECONDS, NodeGroup
-from .declaration import Recipe
+from .plan import Placement, RankSet
 from .results import Verdict
 
 WORKER = f"{__package__}.worker"
@@ -36,37 +41,67 @@ class Ending(IntEnum):
     PASSED = 5
 
 
+class Outcome(NamedTuple):
+    placement: Placement
+    verdict: Verdict
+    seconds: float
+
+
+Awaited = list[Connection | int]
+Running = Generator[Outcome | Awaited, None, None]
+
+
 def supervise(
-    recipes: Sequence[Recipe],
-    device: str,
-    count: int,
-    group: NodeGroup | None = None,
-    across_nodes: bool = False,
-    fabric: str | None = None,
-) -> Iterator[tuple[Recipe, Verdict, float]]:
-    """Runs the recipes on `count` ranks here. Unless `across_nodes`, each node has its own run."""
-    waiting, group = deque(recipes), group or NodeGroup()
-    joined, env = group if across_nodes else None, recipes[0].needs.env or {}
+    sets: Sequence[RankSet], at_once: int, group: NodeGroup, fabric: str | None = None
+) -> Iterator[Outcome]:
+    """Runs the sets in their order, up to `at_once` at a time, and yields outcomes as they come."""
+    with ExitStack() as stack:
+        waiting = deque(stack.enter_context(closing(_run_set(one, group, fabric))) for one in sets)
+        running: dict[Running, Awaited] = {}
+        while waiting or running:
+            while waiting and len(running) < at_once:
+                running[waiting.popleft()] = []
+            if all(running.values()):
+                wait([one for awaited in running.values() for one in awaited], POLL_SECONDS)
+            for run in list(running):
+                step = next(run, None)
+                if step is None:
+                    del running[run]
+                elif isinstance(step, Outcome):
+                    running[run] = []
+                    yield step
+                else:
+                    running[run] = step
+
+
+def _run_set(rank_set: RankSet, group: NodeGroup, fabric: str | None) -> Running:
+    """Runs one set. If its recipes are placed on one node, each node has a run of its own."""
+    waiting, first = deque(rank_set.placements), rank_set.placements[0]
+    device, count = first.device, first.ranks // first.nodes
+    joined, env = group if first.nodes > 1 else None, dict(first.recipe.needs.env or {})
+    if rank_set.threads:
+        env["OMP_NUM_THREADS"] = str(rank_set.threads)
     while waiting:
         with (
             tempfile.TemporaryDirectory(prefix="recipes-", dir=scratch()) as name,
             launch(WORKER, device, count, device, Path(name), fabric, env, group=joined) as ranks,
         ):
             folder = Path(name)
-            start = _combine_nodes(group, *_await_verdict(ranks, START_SECONDS, folder, group))
+            ending = yield from _await_verdict(ranks, START_SECONDS, folder, group)
+            start = _combine_nodes(group, *ending)
             if start.status != "passed":
                 verdict = Verdict("failed", f"the ranks did not start: {start.message}")
-                yield from ((recipe, verdict, 0.0) for recipe in waiting)
+                yield from (Outcome(placement, verdict, 0.0) for placement in waiting)
                 return
             while waiting:
-                recipe, clock = waiting.popleft(), time.monotonic()
+                placement, clock = waiting.popleft(), time.monotonic()
                 for rank in ranks:
                     with suppress(OSError):  # A dead rank is noticed below.
-                        rank.pipe.send(recipe)
-                verdict = _combine_nodes(
-                    group, *_await_verdict(ranks, recipe.needs.seconds, folder, group)
-                )
-                yield recipe, verdict, time.monotonic() - clock
+                        rank.pipe.send(placement.recipe)
+                limit = placement.recipe.needs.seconds
+                ending = yield from _await_verdict(ranks, limit, folder, group)
+                verdict = _combine_nodes(group, *ending)
+                yield Outcome(placement, verdict, time.monotonic() - clock)
                 if verdict.status == "failed":
                     break  # These ranks may be stuck in a collective. The rest get new ones.
 
@@ -84,12 +119,12 @@ def _combine_nodes(group: NodeGroup, ending: Ending, verdict: Verdict) -> Verdic
 
 def _await_verdict(
     ranks: list[Rank], limit: float, folder: Path, group: NodeGroup
-) -> tuple[Ending, Verdict]:
+) -> Generator[Awaited, None, tuple[Ending, Verdict]]:
     pending = {rank.pipe: rank for rank in ranks}
     verdicts: dict[Rank, Verdict] = {}
     deadline = overdue = time.monotonic() + limit
     while pending and time.monotonic() < deadline:
-        wait([*pending, *(rank.process.sentinel for rank in pending.values())], POLL_SECONDS)
+        yield [*pending, *(rank.process.sentinel for rank in pending.values())]
         for pipe, rank in list(pending.items()):
             if not rank.is_ready():
                 continue

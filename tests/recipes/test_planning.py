@@ -8,7 +8,7 @@ from recipes.machine import Gpu
 from recipes.suite import catalog, declaration
 from recipes.suite.declaration import Needs, Recipe
 from recipes.suite.peaks import share_of_peak
-from recipes.suite.plan import plan
+from recipes.suite.plan import SIDE_BY_SIDE, in_rounds, plan
 
 H100, V100 = Gpu("H100", "9.0", 81559), Gpu("V100", "7.0", 32768)
 BOTH = ["cpu", "cuda"]
@@ -120,3 +120,29 @@ def test_a_workspace_cannot_replace_a_built_in_recipe(tmp_path, monkeypatch):
 )
 def test_peak_is_known_or_not_claimed(gpu_name, peak):
     assert share_of_peak(gpu_name, 100) == (peak and 100 / peak)
+
+
+@pytest.mark.parametrize(
+    ("cores", "gib", "nodes", "at_once", "threads"),
+    [
+        (1, 64, 1, 1, None),
+        (2, 64, 1, 2, 1),
+        (96, 3, 1, 1, None),
+        (96, 4, 1, 2, 24),
+        (96, 64, 1, 4, 12),
+        (96, 64, 2, 1, None),
+    ],
+)
+def test_recipes_share_a_machine_only_as_far_as_it_has_room(cores, gib, nodes, at_once, threads):
+    placements = plan(catalog.discover(), BOTH, [H100] * 4, lambda name: True, nodes=nodes)
+    runnable = [one for one in placements if not one.skip_reason]
+
+    rounds = in_rounds(runnable, cores, gib * 2**30, nodes)
+
+    assert (rounds[-1].at_once, rounds[-1].sets[0].threads) == (at_once, threads)
+    placed = [
+        (one, each.at_once) for each in rounds for ranks in each.sets for one in ranks.placements
+    ]
+    assert sorted(runnable.index(one) for one, _ in placed) == list(range(len(runnable)))
+    sharing = {(one.recipe.name, one.device) for one, count in placed if count > 1}
+    assert sharing == {(name, "cpu") for names in SIDE_BY_SIDE for name in names if at_once > 1}

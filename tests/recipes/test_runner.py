@@ -6,11 +6,15 @@ import shutil
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+from recipes.ranks.node_group import NodeGroup
 from recipes.suite import catalog
+from recipes.suite.declaration import Needs
+from recipes.suite.plan import Placement, RankSet
 from recipes.suite.supervisor import supervise
 
 HERE = Path(__file__).parent
@@ -116,8 +120,29 @@ def test_a_cache_that_cannot_be_made_is_named(cli):
     assert f"{__file__}/cache" in done.checks["fsdp"]["message"]
 
 
+@pytest.mark.ranks
+def test_sets_run_side_by_side_and_a_crash_stays_in_its_own(monkeypatch, tmp_path):
+    monkeypatch.setenv("KILN_RECIPES_PATH", str(UNRULY))
+    needs = Needs(env={"KILN_RECIPES_PATH": str(UNRULY), "MEETING": str(tmp_path / "arrived")})
+
+    def set_of(*names):
+        recipes = [replace(recipe, needs=needs) for recipe in catalog.select(names)]
+        return RankSet([Placement(recipe, "cpu", 2) for recipe in recipes], threads=3)
+
+    sets = [set_of("waits-for-another"), set_of("crashes"), set_of("arrives")]
+    verdicts = {
+        each.placement.recipe.name: each.verdict for each in supervise(sets, 2, NodeGroup())
+    }
+
+    assert BLAME["crashes"] in verdicts["crashes"].message
+    assert verdicts["arrives"].status == "passed"
+    assert verdicts["waits-for-another"].message == "on 3 threads"
+
+
 def test_gpu_ranks_start_afresh_and_say_that_they_have_no_gpu():
-    ((_, verdict, _),) = supervise(catalog.select(["nccl"]), "cuda", 1)
+    on_a_gpu = RankSet([Placement(*catalog.select(["nccl"]), "cuda", 1)])
+
+    ((_, verdict, _),) = supervise([on_a_gpu], 1, NodeGroup())
 
     assert verdict.status == "failed"
     assert "local rank 0 has no GPU" in verdict.message

@@ -58,3 +58,15 @@ def waits_with_a_child(trial):
     for pid in (os.getpid(), os.getppid(), child.pid):
         Path(os.environ["PID_FOLDER"], str(pid)).touch()
     child.wait()
+
+
+@recipe()
+def waits_for_another(trial):
+    while not Path(os.environ["MEETING"]).exists():
+        time.sleep(0.05)
+    return f"on {torch.get_num_threads()} threads"
+
+
+@recipe()
+def arrives(trial):
+    Path(os.environ["MEETING"]).touch()
