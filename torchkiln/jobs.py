@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from typing import TypeVar
+from typing import Self, TypeVar
 
 from torchkiln import interruption
 
@@ -77,6 +77,48 @@ def in_parallel(
         deadline = time.monotonic() + _CLEAN_UP_SECONDS
         for thread in filter(threading.Thread.is_alive, running.values()):
             thread.join(max(0, deadline - time.monotonic()))
+
+
+class Background:
+    """Work that runs beside the caller's own, once it is started.
+
+    The end of its `with` block waits for it, and an error in that block interrupts it.
+    """
+
+    def __init__(self, work: Callable[[], None] | None = None) -> None:
+        self._work, self._stop = work, threading.Event()
+        self._thread = threading.Thread(target=self._run, daemon=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        try:
+            if not error:
+                self.wait()
+        finally:
+            self._stop.set()
+            if self.is_running:
+                self._thread.join(_CLEAN_UP_SECONDS)
+
+    def start(self) -> None:
+        if self._work:
+            self._thread.start()
+
+    @property
+    def is_running(self) -> bool:
+        return self._thread.is_alive()
+
+    def wait(self) -> None:
+        while self.is_running:
+            interruption.check()
+            self._thread.join(_POLL_SECONDS)
+
+    def _run(self) -> None:
+        assert self._work, "only work is started"
+        interruption.stop_on(self._stop)
+        with suppress(KeyboardInterrupt):
+            self._work()
 
 
 def _next_of(queue: SimpleQueue[Value]) -> Value:

@@ -32,6 +32,7 @@ from torchkiln.formats.results import Check, Packages, Results, SpecFacts, Suite
 from torchkiln.gpu.nvidia_smi import usable_gpus
 from torchkiln.hashing import hash_data
 from torchkiln.inside.probing import read_inventory
+from torchkiln.jobs import Background
 from torchkiln.launch.job import Job, Mount
 from torchkiln.launch.launcher import Launcher
 
@@ -46,12 +47,21 @@ class Certifier:
     """How many GPUs to test on. None means all that this machine may use."""
 
     def certify(
-        self, only: Sequence[str], launcher: Launcher, history: History, *, force: bool
+        self,
+        only: Sequence[str],
+        launcher: Launcher,
+        history: History,
+        upload: Background,
+        *,
+        force: bool,
     ) -> list[Results]:
-        """Run what has not passed yet for this content, these checks and these GPUs."""
+        """Run what has not passed yet for this content, these checks and these GPUs.
+
+        `upload` is started once the team's own jobs have been measured.
+        """
         trains = not (only and all(map(is_image_check, only)))
         if self._gpus and trains and not self._can_use_gpus(launcher):  # before any long work
-            return replace(self, gpu_count=0).certify(only, launcher, history, force=force)
+            return replace(self, gpu_count=0).certify(only, launcher, history, upload, force=force)
         variant = self.built.plan.variant
         done, elsewhere = self._stored(["image", "recipes"], only, force)
         checks = [name for name in only if is_image_check(name)]
@@ -65,16 +75,21 @@ class Certifier:
         suite = RecipeSuite(str(variant), launcher, self._job, variant.output.folder, *rules)
         # The team's own jobs come first: they are what it most wants to hear of.
         own = suite.run_own(names) if trains and "recipes" not in done else None
+        # Without the hardware for the spec's level, no push will follow.
+        if own and not own.failures and (variant.certify == "cpu" or self._gpus):
+            upload.start()
         if "image" not in done and (checks or not only) and not (own and own.failures):
             keep(self._image_checks(checks, history))
         # GPU minutes are not spent on an image that has already failed.
         if own and not ("image" in done and done["image"].failures):
-            keep(self._of_recipes(suite.run(names, own), has_image_results="image" in done))
+            run = suite.run(names, own, upload)
+            keep(self._of_recipes(run, has_image_results="image" in done))
         return sorted([*done.values(), *elsewhere], key=lambda each: each.suite)
 
-    def check_image(self, *, force: bool) -> Results:
+    def check_image(self, upload: Background, *, force: bool) -> Results:
         variant, (done, _) = self.built.plan.variant, self._stored(["image"], (), force)
         if "image" not in done:
+            upload.start()
             done["image"] = self._image_checks((), tuple)
             add_to(variant.output.results, str(variant), [done["image"]])
         return done["image"]

@@ -30,6 +30,7 @@ from torchkiln.formats.checks import (
 )
 from torchkiln.formats.image import ImageConfig
 from torchkiln.formats.results import Check, Results, SpecFacts, SpeedRules, Waiver, Workload
+from torchkiln.jobs import Background
 from torchkiln.launch.job import Job
 from torchkiln.launch.launcher import Launcher
 from torchkiln.processes import Outcome
@@ -78,18 +79,30 @@ class RecipeSuite:
         last_release = last_release_in(self.history()) if run.failures else None
         return run.model_copy(update={"partial": bool(only), "last_release": last_release})
 
-    def run(self, only: Sequence[str], own: SuiteRun | None = None) -> SuiteRun:
-        """Run all, or what `only` names. `own` is the result of `run_own`, if that has run."""
+    def run(
+        self, only: Sequence[str], own: SuiteRun | None = None, load: Background | None = None
+    ) -> SuiteRun:
+        """Run all, or what `only` names. `own` is the result of `run_own`, if that has run.
+
+        `load` is other work on this machine. `speed` waits for its end, since later releases are
+        compared with that figure. A floor that the load breaks is measured again after it.
+        """
         own = own or self.run_own(only)
         names = [name for name in self._chosen(only) if name not in self._own]
         if own.failures or (only and not names):
             return own
-        job = replace(self.job, env={**self.job.env, **self._already_run})
+        speed_waits = bool(load and load.is_running and not only)
+        elsewhere = " ".join([*self._own_recipes, *([SPEED_RECIPE] if speed_waits else [])])
+        env = {"KILN_RECIPES_ALREADY_RUN": elsewhere} if elsewhere else {}
+        job = replace(self.job, env={**self.job.env, **env})
         results = self._launch(f"Training in {self.image_name}", job, names, "recipes.log")
         # The recipes of an older image run the workspace's a second time.
         first = {check.name for check in own.checks if not check.workload}
         results = _with_checks(results, [c for c in results.checks if c.name not in first])
         results = self._mark_inherited(results)
+        if load and speed_waits and not results.failures:
+            load.wait()
+            results = self._with_speed(results)
         results = _with_checks(results, [*own.checks, *results.checks])
         if not results.failures and (not only or ANY_USER_CHECK in only):
             results = self._try_another_user(results)
@@ -123,10 +136,13 @@ class RecipeSuite:
     def _own(self) -> list[str]:
         return [*self._workloads, *self._own_recipes]
 
-    @property
-    def _already_run(self) -> dict[str, str]:
-        names = " ".join(self._own_recipes)
-        return {"KILN_RECIPES_ALREADY_RUN": names} if names else {}
+    def _with_speed(self, results: SuiteRun) -> SuiteRun:
+        title = f"Measuring the speed of {self.image_name}"
+        timed = self._mark_inherited(self._launch(title, self.job, [SPEED_RECIPE], "speed.log"))
+        seconds = results.seconds + timed.seconds
+        return results.model_copy(
+            update={"checks": [*results.checks, *timed.checks], "seconds": seconds}
+        )
 
     def _chosen(self, only: Sequence[str]) -> list[str]:
         """The workloads and recipes that the names stand for, since a gate needs some to run."""

@@ -16,6 +16,7 @@ from torchkiln.reference import Reference
 from torchkiln.registry import RemoteImage, Repository
 from torchkiln.releases.candidates import keep_checks, push_candidate
 from torchkiln.releases.gate import require_image_checks
+from torchkiln.run.base_upload import base_upload
 from torchkiln.run.built import require_built, was_built
 from torchkiln.run.layer_cache import share_base
 from torchkiln.run.references import repository_for
@@ -45,9 +46,10 @@ def stage_all(run: Run, force: bool, show: Show) -> dict[Variant, Reference]:
 
     def check(variant: Variant) -> ImageResults:
         built = require_built(services, variant, since="build")
-        results = Certifier(services.site, built).check_image(force=force)
-        conclude(str(variant), [results], variant.output.results, show, needs_level=False)
-        return require_image_checks(str(variant), ImageResults.latest([results]))
+        with base_upload(services, built) as upload:
+            results = Certifier(services.site, built).check_image(upload, force=force)
+            conclude(str(variant), [results], variant.output.results, show, needs_level=False)
+            return require_image_checks(str(variant), ImageResults.latest([results]))
 
     image_results = run.each(variants, check)
     return run.each(

@@ -29,6 +29,7 @@ from torchkiln.formats.results import Check, Results
 from torchkiln.gpu.nvidia_smi import usable_gpus
 from torchkiln.hashing import hex_of
 from torchkiln.inside.probing import read_inventory
+from torchkiln.jobs import Background
 from torchkiln.launch.job import UNKNOWN_USER, Job
 from torchkiln.launch.kinds import kind_named
 from torchkiln.launch.launcher import Launcher
@@ -37,6 +38,7 @@ from torchkiln.paths import Output, build_folder
 from torchkiln.pipeline.published import unpublished
 from torchkiln.reference import Reference
 from torchkiln.releases.baselines import earlier_releases_if_reachable
+from torchkiln.run.base_upload import base_upload
 from torchkiln.run.built import require_built, was_built
 from torchkiln.run.found_image import FoundImage, find_image, in_engine
 from torchkiln.run.keys import public_key
@@ -65,10 +67,12 @@ class CertifyOptions:
 
 
 def certify_all(run: Run, options: CertifyOptions, show: Show) -> None:
+    certify: Callable[[Services, CertifyOptions, Show, Variant], None]
     if kind_named(options.on).is_cluster or options.nodes > 1:
         certify, variants = _certify_staged, run.selected_or(was_built)
     else:
-        certify, variants = _certify_built, run.certifiable()
+        will_upload = run.goal.needs_registry and not options.only
+        certify, variants = partial(_certify_built, will_upload=will_upload), run.certifiable()
     variants = unpublished(run, variants)
     if run.goal.needs_registry:
         variants = list(run.each(variants, lambda each: require_writable(run.services, each.image)))
@@ -105,18 +109,19 @@ def _staged_reference(services: Services, variant: Variant) -> str:
 
 
 def _certify_built(
-    services: Services, options: CertifyOptions, show: Show, variant: Variant
+    services: Services, options: CertifyOptions, show: Show, variant: Variant, *, will_upload: bool
 ) -> None:
     built, only = require_built(services, variant, since="build"), options.only
     certifier = Certifier(services.site, built, options.gpus_per_node)
     launcher, history = services.launcher(options.on), cache(partial(_history, services, built))
-    results = certifier.certify(only, launcher, history, force=options.force)
-    if options.out:  # as a copy, since `push` reads those in build/
-        folder = Output(options.out / variant.image / variant.name).results
-        if options.force:
-            drop_unreadable(folder)
-        add_to(folder, str(variant), results)
-    conclude(str(variant), results, variant.output.results, show, only, needs_level=not only)
+    with base_upload(services, built) if will_upload else Background() as upload:
+        results = certifier.certify(only, launcher, history, upload, force=options.force)
+        if options.out:  # as a copy, since `push` reads those in build/
+            folder = Output(options.out / variant.image / variant.name).results
+            if options.force:
+                drop_unreadable(folder)
+            add_to(folder, str(variant), results)
+        conclude(str(variant), results, variant.output.results, show, only, needs_level=not only)
 
 
 def _history(services: Services, built: BuiltImage) -> list[Baseline]:
