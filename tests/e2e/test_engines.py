@@ -78,7 +78,12 @@ def test_from_spec_to_tag_and_again_to_the_same_layers(kiln, other):
     assert "All 6 added layers are the same" in kiln("reproduce", "app:default").out
     [listed] = [each["packages"]["layers"] for each in results(kiln) if each["suite"] == "image"]
     assert listed[1]["title"].endswith("apt")
-    assert 0 < listed[1]["bytes"] < 2e6
+    number = len(other.config("torchkiln/app:default").layers) - 6
+    read = layers(other, "torchkiln/app:default", [number])
+    [files] = [{each.name: each.size for each in archive} for _, archive in read]
+    assert "./usr/bin/jq" in files
+    # Engines add their own overhead: tar's headers, or whole blocks.
+    assert listed[1]["bytes"] == pytest.approx(sum(files.values()), rel=0.15)
     assert layer_folders(other, "torchkiln/app:default"), "no-secrets would save the whole image"
 
 
