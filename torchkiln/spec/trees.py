@@ -37,7 +37,15 @@ class Tree:
             pending += reversed(self.children(path))
 
     def children(self, path: Path) -> list[Path]:
-        return sorted(filter(self._is_input, path.iterdir())) if is_folder(path) else []
+        if not is_folder(path):
+            return []
+        names = sorted(os.listdir(path))  # noqa: PTH208 (paths sort many times more slowly)
+        if path == self.workspace:
+            names = [name for name in names if name not in _GENERATED_AT_ROOT]
+        elif path.parent == self.workspace / "images":
+            names = [name for name in names if not name.endswith(LOCK_SUFFIX)]
+        paths = [path / name for name in names if name != "__pycache__"]
+        return [each for each in paths if each not in self.left_out] if self.left_out else paths
 
     def whole_parts(self) -> list[Path]:
         """The tree's largest files and folders from which nothing is left out."""
@@ -78,15 +86,6 @@ class Tree:
         for path, copy in reversed(copies):
             if not path.is_symlink():
                 shutil.copymode(path, copy)
-
-    def _is_input(self, path: Path) -> bool:
-        if path in self.left_out:
-            return False
-        if path.parent == self.workspace:
-            return path.name not in _GENERATED_AT_ROOT
-        if path.parent.parent == self.workspace / "images" and path.name.endswith(LOCK_SUFFIX):
-            return False
-        return path.name != "__pycache__"
 
 
 def is_folder(path: Path) -> bool:

@@ -58,9 +58,9 @@ def _review_changes(run: Run, since: str, small: bool) -> list[Review]:
         ("diff", "--name-only", "--relative", start),
         ("ls-files", "-o", "--exclude-standard"),
     )
-    changed = {
-        root / name for words in listings for name in ask_git(root, *words, "-z").split("\0")
-    }
+    names = (name for words in listings for name in ask_git(root, *words, "-z").split("\0"))
+    files = {root / name for name in names if name}
+    changed = files.union(*(file.parents for file in files))
 
     def review(variant: Variant) -> None:
         locks, had_lock = current_locks(services, variant), variant.lock_file.exists()
@@ -90,12 +90,13 @@ def _review_changes(run: Run, since: str, small: bool) -> list[Review]:
 
 
 def _is_touched(variant: Variant, changed: set[Path]) -> bool:
+    """Whether an input of the variant is among these files and folders."""
     step_files = [
         top for each in variant.lineage for step in each.steps for top in step.workspace_files()
     ]
     settings = [variant.where.root / name for name in FILE_NAMES]
     inputs = [*(each.folder for each in variant.lineage), *step_files, *settings]
-    return any(file.is_relative_to(top) for file in changed for top in inputs)
+    return not changed.isdisjoint(inputs)
 
 
 def _compare(variant: Variant, old: Lock | None, new: Lock) -> Review:
