@@ -14,6 +14,7 @@ from tests.support.proxy import proxy_before
 from tests.support.repositories import withdraw
 from tests.support.shelf import shelve
 from tests.support.workspace import PROGRAMS
+from torchkiln.releases.tags import withdrawal_tag
 from torchkiln.signing.cosign import SigningKey
 
 
@@ -234,6 +235,31 @@ def test_releases_are_read_together_and_an_error_is_not_taken_for_absence(kiln, 
     refused = f"/revoked-{digests[2][7:]}"
     proxy.habit = lambda request: (403, {}, b"") if refused in request.path else None
     assert "HTTP 403" in kiln("catalog", "--image=app", status=1).err
+
+
+def test_revoke_reads_the_other_releases_together(kiln, watched):
+    def habit(request):
+        if any(f"/cert-{digest[7:]}" in request.path for digest in digests[1:4]) and not met:
+            together.wait(60)
+            met.append(request.path)
+
+    _, digests, proxy = watched
+    together, met, proxy.habit = threading.Barrier(3), [], habit
+
+    kiln("revoke", f"app@{digests[5]}", "--reason=leaks a token")
+
+    assert (len(met), together.broken) == (3, False)
+
+
+def test_what_was_fetched_ahead_hides_no_later_write(watched):
+    app, digests, _ = watched
+    tags = [withdrawal_tag("revoked", digest) for digest in digests]
+    answers = app.read_each(tags, app.manifest, app.manifest)
+    assert [next(answers), next(answers)] == [None, None]
+
+    withdraw(app, "revoked", digests[2], "leaks a token")
+
+    assert app.manifest(tags[2])
 
 
 @pytest.mark.full

@@ -13,8 +13,8 @@ from torchkiln.formats.results import Results
 from torchkiln.reference import Reference
 from torchkiln.registry import RemoteImage, Repository
 from torchkiln.releases import tags
+from torchkiln.releases.found import Verified
 from torchkiln.releases.release import PushOutcome, confirm_release
-from torchkiln.releases.state import Verified
 from torchkiln.run.keys import public_key, signing_key
 from torchkiln.run.layer_cache import current_release
 from torchkiln.run.options import Goal

@@ -2,8 +2,8 @@
 
 import re
 import secrets
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -11,11 +11,19 @@ from typing import Any, Self
 
 import requests
 
-from torchkiln.errors import Failed, Unavailable, explaining_slow_uploads
+from torchkiln.errors import BadInput, Failed, Unavailable, explaining_slow_uploads
+from torchkiln.jobs import map_in_parallel
 from torchkiln.reference import DIGEST, Reference
 from torchkiln.registry import ghcr
-from torchkiln.registry.connection import Connection, Denied, Rejected, Upload
-from torchkiln.registry.store import OCI_INDEX, OCI_MANIFEST, Blob, Manifest, Store
+from torchkiln.registry.connection import (
+    MAX_BYTES,
+    PARALLEL_REQUESTS,
+    Connection,
+    Denied,
+    Rejected,
+    Upload,
+)
+from torchkiln.registry.store import OCI_INDEX, OCI_MANIFEST, Blob, Item, Manifest, Store
 
 _ACCEPTED = (
     OCI_MANIFEST,
@@ -45,6 +53,9 @@ class Repository(Store):
         self._connection = Connection(reference.host, insecure, ca_bundle)
         self._path = f"/v2/{reference.repository}"
         self._seen: dict[str, Manifest] = {}
+        # These are None unless the repository may be asked each thing only once.
+        self._answers: dict[str, Manifest | None] | None = None
+        self._blobs: dict[str, bytes] | None = None
         self._insecure, self._ca_bundle, self._mirrors = insecure, ca_bundle, mirrors or {}
 
     def related(self, name: str) -> "Repository":
@@ -96,11 +107,36 @@ class Repository(Store):
         return manifest.digest if manifest else None
 
     def manifest(self, version: str) -> Manifest | None:
-        """The manifest. A second look is only a HEAD, which Docker Hub counts as no pull."""
-        if version not in self._seen:
-            return self._download(version)
-        digest = self.digest(version)
-        return (self._seen.get(digest) or self._download(version)) if digest else None
+        if (answers := self._answers) is None:
+            return self._manifest_now(version)
+        if version not in answers:
+            answers[version] = self._manifest_now(version)
+        return answers[version]
+
+    def blob(self, digest: str, max_bytes: int = MAX_BYTES) -> bytes:
+        if (blobs := self._blobs) is None or max_bytes != MAX_BYTES:
+            return super().blob(digest, max_bytes)
+        if digest not in blobs:
+            blobs[digest] = super().blob(digest)
+        return blobs[digest]
+
+    @contextmanager
+    def fetched(self, fetch: Callable[[Item], object], items: Sequence[Item]) -> Iterator[None]:
+        """The answers end with the block, so that no later read misses a write."""
+
+        def attempt(item: Item) -> None:
+            with suppress(Failed, BadInput):  # no fault is kept, so the real reader meets it too
+                fetch(item)
+
+        before = self._answers, self._blobs
+        self._answers = {} if self._answers is None else self._answers
+        self._blobs = {} if self._blobs is None else self._blobs
+        try:
+            if len(items) > 1:
+                map_in_parallel(attempt, items, PARALLEL_REQUESTS)
+            yield
+        finally:
+            self._answers, self._blobs = before
 
     def referrers(self, digest: str) -> list[dict[str, Any]] | None:
         found: list[dict[str, Any]] = []
@@ -201,6 +237,13 @@ class Repository(Store):
     @cached_property
     def _package(self) -> ghcr.Package:
         return ghcr.Package(self.reference, self._ca_bundle)
+
+    def _manifest_now(self, version: str) -> Manifest | None:
+        """The manifest. A second look is only a HEAD, which Docker Hub counts as no pull."""
+        if version not in self._seen:
+            return self._download(version)
+        digest = self.digest(version)
+        return (self._seen.get(digest) or self._download(version)) if digest else None
 
     def _ask_for(self, method: str, version: str) -> requests.Response:
         path, accept = f"{self._path}/manifests/{version}", {"Accept": ", ".join(_ACCEPTED)}

@@ -1,17 +1,13 @@
-"""A quick way to read hundreds of releases: in parallel, and with their blobs kept on disk."""
+"""A quick way to read hundreds of releases: each tag once, and with their blobs kept on disk."""
 
-from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from torchkiln.errors import BadInput, Failed
 from torchkiln.files import staged
 from torchkiln.hashing import digest_of, hex_of
-from torchkiln.jobs import map_in_parallel
-from torchkiln.registry.connection import MAX_BYTES, PARALLEL_REQUESTS
+from torchkiln.registry.connection import MAX_BYTES
 from torchkiln.registry.repository import Repository
-from torchkiln.registry.store import Item, Manifest
 
 
 class Snapshot(Repository):
@@ -25,7 +21,7 @@ class Snapshot(Repository):
         """Keep blobs in `folder`. The other arguments are a `Repository`'s."""
         super().__init__(*arguments)
         self._folder = folder
-        self._answers: dict[str, Manifest | None] = {}
+        self._answers = {}
 
     @classmethod
     def of(cls, other: Repository, folder: Path) -> "Snapshot":
@@ -33,11 +29,6 @@ class Snapshot(Repository):
 
     def related(self, name: str) -> "Snapshot":
         return Snapshot.of(super().related(name), self._folder)
-
-    def manifest(self, version: str) -> Manifest | None:
-        if version not in self._answers:
-            self._answers[version] = super().manifest(version)
-        return self._answers[version]
 
     def blob(self, digest: str, max_bytes: int = MAX_BYTES) -> bytes:
         file = self._folder / hex_of(self.sha256(digest))
@@ -48,10 +39,3 @@ class Snapshot(Repository):
         with suppress(OSError), staged(file) as temporary:  # `home` may be read-only.
             temporary.write_bytes(content)
         return content
-
-    def read_ahead(self, read: Callable[[Item], object], items: Sequence[Item]) -> None:
-        def attempt(item: Item) -> None:
-            with suppress(Failed, BadInput):  # No fault is kept, so the real reader meets it too.
-                read(item)
-
-        map_in_parallel(attempt, items, PARALLEL_REQUESTS)

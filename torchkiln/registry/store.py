@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -21,7 +22,9 @@ from torchkiln.registry.connection import CHUNK_BYTES, MAX_BYTES, Rejected
 OCI_MANIFEST = "application/vnd.oci.image.manifest.v1+json"
 DESCRIPTION = "org.opencontainers.image.description"
 OCI_INDEX = "application/vnd.oci.image.index.v1+json"
+_GROWTH, _MAX_BATCH = 4, 32
 Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -114,8 +117,24 @@ class Store(ABC):
         manifest = self.manifest(version)
         return manifest.digest if manifest else None
 
-    def read_ahead(self, read: Callable[[Item], object], items: Sequence[Item]) -> None:  # noqa: B027
-        """Announce reads that are to come. Only a `Snapshot` does them now, in threads."""
+    @contextmanager
+    def fetched(self, fetch: Callable[[Item], object], items: Sequence[Item]) -> Iterator[None]:
+        """Announce the reads of a block that writes nothing. A registry is asked in threads."""
+        yield
+
+    def read_each(
+        self, items: Iterable[Item], fetch: Callable[[Item], object], read: Callable[[Item], Result]
+    ) -> Iterator[Result]:
+        """Read the items in order. `fetch` asks what `read` will ask, and is safe in threads.
+
+        The batches grow, since most callers stop at the first item.
+        """
+        rest, size = iter(items), 1
+        while batch := list(islice(rest, size)):
+            with self.fetched(fetch, batch):
+                found = list(map(read, batch))
+            yield from found
+            size = min(size * _GROWTH, _MAX_BATCH)
 
     def referrers(self, digest: str) -> list[dict[str, Any]] | None:
         """The descriptors that the referrers API lists for a digest, or None without that API."""

@@ -7,8 +7,9 @@ from torchkiln.errors import Failed
 from torchkiln.formats.withdrawal import MEDIA_TYPE
 from torchkiln.registry import Manifest
 from torchkiln.releases import order
+from torchkiln.releases.found import Release
 from torchkiln.releases.indexes import digests_in, index_of, releases_in, revocation_notice
-from torchkiln.releases.state import Release, RepositoryState
+from torchkiln.releases.state import RepositoryState
 from torchkiln.releases.tags import Listing, index_tag
 
 

@@ -10,7 +10,8 @@ from torchkiln.formats.image import ImageConfig
 from torchkiln.formats.results import LastRelease
 from torchkiln.reference import Reference
 from torchkiln.registry import Denied, Repository
-from torchkiln.releases.state import RepositoryState, Verified
+from torchkiln.releases.found import Verified
+from torchkiln.releases.state import RepositoryState
 from torchkiln.signing.cosign import PublicKey
 
 _MAX_BASELINES = 20

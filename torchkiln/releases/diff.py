@@ -13,7 +13,7 @@ from torchkiln.formats.lock import Lock
 from torchkiln.formats.results import Check, Packages, Results
 from torchkiln.gpu.compatibility import native_driver
 from torchkiln.gpu.stack import Stack, stack_of_lock, stack_of_release
-from torchkiln.releases.state import Verified
+from torchkiln.releases.found import Verified
 from torchkiln.releases.tags import release_tag
 from torchkiln.terminal import megabytes, number
 

@@ -37,6 +37,14 @@ def gather(
     return sorted(valid, key=_sort_key, reverse=True), problems
 
 
+def fetch_certificates(store: Store, among: Iterable[str]) -> None:
+    """Ask the registry what `gather` will ask."""
+    for tag in among:
+        for media_type, file in store.artifact(tag).items():
+            if media_type in (MEDIA_TYPE, SIGNATURE_TYPE):
+                store.blob(file.digest)
+
+
 def attach(
     store: Store, digest: str, certificate: Certificate, key: SigningKey | None, sbom: Blob | None
 ) -> str:

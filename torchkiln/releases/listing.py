@@ -2,22 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import TYPE_CHECKING, Literal
 
 from torchkiln.errors import KilnError
-from torchkiln.formats.certificate import MEDIA_TYPE, SIGNATURE_TYPE
 from torchkiln.formats.levels import Level
-from torchkiln.formats.withdrawal import KINDS
 from torchkiln.gpu.extensions import recorded_in
 from torchkiln.gpu.stack import stack_of_release, versions_of
-from torchkiln.releases.state import Release, RepositoryState, Verified
-from torchkiln.releases.tags import ReleaseTag, created, withdrawal_tag
+from torchkiln.releases.found import Release, Verified
+from torchkiln.releases.state import RepositoryState
+from torchkiln.releases.tags import ReleaseTag, created
 
 if TYPE_CHECKING:
     from torchkiln.releases.package_query import PackageQuery
-
-_GROWTH, _MAX_BATCH = 4, 128
 
 
 @dataclass(frozen=True)
@@ -61,10 +57,8 @@ def verified_entries(
         for name, variants in state.aliases().items()
         if variant in (None, *variants) and name in state.listing.tags
     }
-    for batch in _batches(state.by_day(variant)):
-        state.store.read_ahead(partial(_fetch, state), batch)
-        for release in state.releases(variant, {each.tag for each in batch}):
-            yield _entry(release, aliases, queries), release.verified
+    for release in state.releases(variant):
+        yield _entry(release, aliases, queries), release.verified
 
 
 def read_newest_ahead(state: RepositoryState) -> None:
@@ -73,33 +67,11 @@ def read_newest_ahead(state: RepositoryState) -> None:
     def fetch(release: ReleaseTag) -> None:
         state.named_by(release.variant)
         state.shared_alias_of(release.tag)
-        _fetch(state, release)
+        state.fetch(state.rank(release))
 
     newest = {each.variant: each for day in reversed(state.by_day()) for each in day}
-    state.store.read_ahead(fetch, list(newest.values()))
-
-
-def _batches(days: list[list[ReleaseTag]]) -> Iterator[list[ReleaseTag]]:
-    """Join days into growing batches, since `pick` most often stops at the first release."""
-    batch, size = [], 1
-    for day in days:
-        batch += day
-        if len(batch) >= size or day is days[-1]:
-            yield batch
-            batch, size = [], min(size * _GROWTH, _MAX_BATCH)
-
-
-def _fetch(state: RepositoryState, release: ReleaseTag) -> None:
-    """Ask the registry what judging a release will ask. It is safe in threads."""
-    store = state.store
-    if not (image := store.image(release.tag)):
-        return
-    for kind in KINDS:
-        store.manifest(withdrawal_tag(kind, image.manifest.digest))
-    for tag in state.listing.certificates(image.manifest.digest):
-        for media_type, file in store.artifact(tag).items():
-            if media_type in (MEDIA_TYPE, SIGNATURE_TYPE):
-                store.blob(file.digest)
+    with state.store.fetched(fetch, list(newest.values())):
+        pass  # a `Snapshot` keeps the answers
 
 
 def _entry(

@@ -13,7 +13,8 @@ from torchkiln.registry import Denied, Store
 from torchkiln.registry.copying import Copier
 from torchkiln.releases import tags
 from torchkiln.releases.aliases import leave_revoked, settle
-from torchkiln.releases.state import Release, RepositoryState, Verified
+from torchkiln.releases.found import Release, Verified
+from torchkiln.releases.state import RepositoryState
 from torchkiln.releases.withdrawals import StoredWithdrawal, new_withdrawal
 from torchkiln.signing.attestations import copy_attestations, remove_signatures
 from torchkiln.signing.cosign import PublicKey
@@ -60,7 +61,9 @@ class Mirror:
             needed = {tag for alias in self._aliases for tag in self._behind(alias)}
             chosen = [each for each in chosen if each.tag in needed]
         self._copy_withdrawals()
-        for release in self._source.releases(among={each.tag for each in chosen}):
+        # Each is judged only when its turn comes, since the copies before it may take hours.
+        ranked = self._source.ranked(among={each.tag for each in chosen})
+        for release in map(self._source.judge, ranked):
             tag = release.reference.version
             if release.verified:
                 self._copy_release(release, release.verified)
@@ -219,7 +222,7 @@ class Mirror:
         for each in source.ranked(variant):
             digest = each.image.manifest.digest if each.image else ""
             if digest in named:
-                release = next(source.releases(among=[each.release.tag]))
+                release = source.judge(each)
                 return [] if release.revoked or release.held else ahead
             ahead.append(digest)
         return []

@@ -23,7 +23,8 @@ from torchkiln.releases.candidates import detach_candidate
 from torchkiln.releases.content import content_of
 from torchkiln.releases.dependants import note_dependant
 from torchkiln.releases.evidence import attach
-from torchkiln.releases.state import RepositoryState, Verified, revision_in
+from torchkiln.releases.found import Verified
+from torchkiln.releases.state import RepositoryState, revision_in
 from torchkiln.releases.withdrawals import StoredWithdrawal, new_withdrawal
 from torchkiln.signing.attestations import (
     Evidence,

@@ -61,6 +61,16 @@ class Retention:
 
     def removals(self) -> list[Removal]:
         """What may go, in the order of deleting: an index goes before its images."""
+        with self.store.fetched(self._fetch, self._names):
+            return self._removals()
+
+    def _fetch(self, tag: str) -> None:
+        if tags.is_release(tag):
+            self.store.image(tag)
+        else:
+            self.store.manifest(tag)
+
+    def _removals(self) -> list[Removal]:
         old = self._old_releases()
         spared = self._named_by(tag for tag in self._manifests if self._is_kept(tag, old))
         released = self._named_by(old) - spared
@@ -104,10 +114,13 @@ class Retention:
         return self._listing.variants
 
     @cached_property
-    def _manifests(self) -> dict[str, Manifest]:
+    def _names(self) -> list[str]:
         # Each deleted release leaves a record, which names no image and so need not be read.
-        names = sorted(tag for tag in self._listing.tags if not tags.is_derived(tag, "pruned"))
-        return {t: m for t in names if (m := self.store.manifest(t))}
+        return sorted(tag for tag in self._listing.tags if not tags.is_derived(tag, "pruned"))
+
+    @cached_property
+    def _manifests(self) -> dict[str, Manifest]:
+        return {t: m for t in self._names if (m := self.store.manifest(t))}
 
     def _old_releases(self) -> set[str]:
         """The expired release tags below each variant's last kept good release."""

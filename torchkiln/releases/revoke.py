@@ -92,11 +92,15 @@ def revoke_copies(done: Revocation, store: Store) -> dict[Reference, str]:
 def releases_built_on(digests: Collection[str], store: Store) -> dict[Reference, str]:
     """The releases in a store that are built on these revoked images, each with its digest."""
     state, found = RepositoryState(store), {}
-    for ranked in state.ranked():
-        if (image := ranked.image) and (ancestors_of(image.config) or sources_of(image.config)):
-            ancestors = state.withdrawn_ancestors("revoked", image.config, state.content_of(image))
-            if any(record.digest in digests for _, record in ancestors):
-                found[store.reference.with_tag(ranked.release.tag)] = image.manifest.digest
+    children = (
+        each
+        for each in state.ranked()
+        if each.image and (ancestors_of(each.image.config) or sources_of(each.image.config))
+    )
+    for tag, image, content in state.contents(children):
+        ancestors = state.withdrawn_ancestors("revoked", image.config, content)
+        if any(record.digest in digests for _, record in ancestors):
+            found[store.reference.with_tag(tag)] = image.manifest.digest
     return found
 
 
@@ -140,16 +144,15 @@ def _revoke_same_content(
     adds no step needs none, as it follows its parent.
     """
     found = {}
-    for ranked in list(state.ranked()):
-        if not (image := ranked.image) or (digest := image.manifest.digest) in named:
+    for tag, image, content in state.contents(state.ranked()):
+        if (digest := image.manifest.digest) in named:
             continue
-        content = state.content_of(image)
         cause = next((each.record for each in causes if each.is_of(content)), None)
         if not cause or (skips_children and state.inherited_revocation(image.config, content)):
             continue
         if not state.withdrawals.of_digest("revoked", digest):
             state.withdraw(new_withdrawal("revoked", digest, cause.reason, content))
-        found[ranked.release.tag] = digest
+        found[tag] = digest
     return found
 
 
@@ -162,10 +165,9 @@ def _hold_lookalikes(state: RepositoryState, causes: list[StoredWithdrawal]) -> 
     """
     found, chosen = [], {each.record.target for each in state.in_force("held")}
     chosen |= {digest for alias in state.listing.aliases for digest in state.named_by(alias)}
-    for ranked in list(state.ranked()):
-        if not (image := ranked.image) or STEPS in image.config.labels:
-            continue
-        digest, content = image.manifest.digest, state.content_of(image)
+    older = (e for e in state.ranked() if e.image and STEPS not in e.image.config.labels)
+    for tag, image, content in state.contents(older):
+        digest = image.manifest.digest
         cause = next((e for e in causes if e.content and may_be_rebuild(e.content, content)), None)
         if (
             not (cause and cause.content)
@@ -181,5 +183,5 @@ def _hold_lookalikes(state: RepositoryState, causes: list[StoredWithdrawal]) -> 
             reason = f"it may have the content of {revoked}: {cause.record.reason}"
             state.withdraw(new_withdrawal("held", digest, reason, suspected, request=cause.id))
         if state.own_holds(digest):
-            found.append(ranked.release.tag)
+            found.append(tag)
     return found

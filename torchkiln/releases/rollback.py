@@ -9,7 +9,8 @@ from torchkiln.reference import Reference
 from torchkiln.registry import Store
 from torchkiln.releases.aliases import Settled, settle
 from torchkiln.releases.content import is_same
-from torchkiln.releases.state import Release, RepositoryState, Verified
+from torchkiln.releases.found import Release, Verified
+from torchkiln.releases.state import RepositoryState
 from torchkiln.releases.withdrawals import StoredWithdrawal, new_withdrawal
 from torchkiln.signing.cosign import PublicKey
 

@@ -4,21 +4,19 @@
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import UTC, datetime
-from itertools import groupby, takewhile, tee
+from itertools import chain, groupby, islice, takewhile, tee
 
 from torchkiln import terminal
 from torchkiln.errors import BadInput, Failed, KilnError, Refused, Unavailable
-from torchkiln.formats.certificate import Certificate
 from torchkiln.formats.image import STEPS, ImageConfig
 from torchkiln.formats.order import COMMIT_DIGITS, MEDIA_TYPE, OrderRecord, Revision
-from torchkiln.formats.results import Packages
 from torchkiln.formats.withdrawal import KINDS, Content, Kind, Withdrawal
 from torchkiln.reference import Reference
-from torchkiln.registry import Blob, Denied, Manifest, RemoteImage, Store
+from torchkiln.registry import Denied, Manifest, RemoteImage, Store
 from torchkiln.releases import order, tags
 from torchkiln.releases.content import (
     ancestors_of,
@@ -27,7 +25,8 @@ from torchkiln.releases.content import (
     may_be_rebuild,
     sources_of,
 )
-from torchkiln.releases.evidence import gather
+from torchkiln.releases.evidence import fetch_certificates, gather
+from torchkiln.releases.found import RankedTag, Release, Verified
 from torchkiln.releases.indexes import digests_in
 from torchkiln.releases.tags import Listing, ReleaseTag
 from torchkiln.releases.withdrawals import StoredWithdrawal, Withdrawals
@@ -35,97 +34,6 @@ from torchkiln.signing.attestations import Evidence
 from torchkiln.signing.cosign import PublicKey
 
 DISTRUST = "Do not use it. Find out who wrote it."
-
-
-@dataclass(frozen=True)
-class Verified:
-    """An image whose tag and certificates are valid."""
-
-    reference: Reference
-    """By digest."""
-    image: RemoteImage
-    evidence: list[Evidence]
-    """The highest level first, and then the latest. With a key, only what that key signed."""
-    authenticated: bool
-    ignored: list[str]
-    """Why each of its other certificates does not count."""
-    held: Withdrawal | None
-    unread: dict[str, KilnError]
-    """Why an ancestor's revocations could not be read, by its repository.
-
-    A mirror's copy has none, since `mirror` brings along what its source knows.
-    """
-    platforms: dict[str, str] = field(default_factory=dict)
-    """If an index was verified: the digest of each of its images that was."""
-
-    @property
-    def certificate(self) -> Certificate:
-        return self.evidence[0].certificate
-
-    @property
-    def certificates(self) -> list[Certificate]:
-        return [each.certificate for each in self.evidence]
-
-    @property
-    def packages(self) -> Packages | None:
-        listed = [each.packages for each in self.certificates if each.packages]
-        return max(listed, key=lambda each: each.details is not None, default=None)
-
-    @property
-    def sbom(self) -> Blob | None:
-        return next((each.sbom for each in self.evidence if each.sbom), None)
-
-    @property
-    def content(self) -> Content:
-        return content_of(self.image.config, self.certificate.packages)
-
-
-@dataclass(frozen=True)
-class Release:
-    """A release tag, with the verdict on its certificates and its withdrawals."""
-
-    reference: Reference
-    """By its release tag."""
-    variant: str
-    image: RemoteImage | None = None
-    verified: Verified | None = None
-    """Set even if the release is revoked or held. If it is None, `problem` says why."""
-    problem: Failed | None = None
-    revoked: Withdrawal | None = None
-    """The revocation of its digest, of its content, or of an image that it is built on."""
-    held: Withdrawal | None = None
-    position: int = 0
-    is_from_side_branch: bool = False
-
-    @property
-    def digest(self) -> str | None:
-        return self.image.manifest.digest if self.image else None
-
-    @property
-    def is_good(self) -> bool:
-        return bool(self.verified) and not self._is_ruled_out
-
-    @property
-    def is_unconfirmed(self) -> bool:
-        lacks_certificate = isinstance(self.problem, Refused) and (
-            self.problem.code == "no-certificate"
-        )
-        return lacks_certificate and not self._is_ruled_out
-
-    @property
-    def _is_ruled_out(self) -> bool:
-        return bool(self.revoked or self.held or self.is_from_side_branch)
-
-
-@dataclass(frozen=True)
-class RankedTag:
-    """A release tag at its position, before any certificate is read."""
-
-    release: ReleaseTag
-    position: int
-    image: RemoteImage | None
-    problem: str = ""
-    """Why it has no image."""
 
 
 @dataclass(frozen=True)
@@ -256,22 +164,81 @@ class RepositoryState:
     def releases(
         self, variant: str | None = None, among: Collection[str] | None = None
     ) -> Iterator[Release]:
-        """The releases, the highest first. Certificates are read only when they are reached."""
-        return map(self._judged, self.ranked(variant, among))
+        """The releases, the highest first. Each is judged shortly before it is reached."""
+        return self.store.read_each(self.ranked(variant, among), self.fetch, self.judge)
+
+    def contents(self, among: Iterable[RankedTag]) -> Iterator[tuple[str, RemoteImage, Content]]:
+        """The tag, the image and the content of each of these releases that has an image."""
+        images = ((each.release.tag, each.image) for each in among if each.image)
+        return self.store.read_each(
+            images,
+            lambda each: self._fetch_certificates(each[1]),
+            lambda each: (*each, self.content_of(each[1])),
+        )
+
+    def judge(self, found: RankedTag) -> Release:
+        tag, variant = found.release.tag, found.release.variant
+        reference = self.store.reference.with_tag(tag)
+        if not (image := found.image):
+            return Release(reference, variant, problem=Failed(found.problem))
+        digest, verified, problem = image.manifest.digest, None, None
+        try:
+            verified = self.examine(reference, image)
+        except Denied:
+            raise
+        except Failed as error:
+            problem = error.with_traceback(None)
+        if verified:
+            content, held = verified.content, verified.held
+        else:
+            content = self.content_of(image)
+            held = next((each.record for each in self.holds_on(digest, content)[::-1]), None)
+        stored = self.revocation_of(digest, content)
+        revoked = stored.record if stored else None
+        if verified and not revoked:
+            revoked = self.inherited_revocation(image.config, content)
+        is_aside = self.is_from_side_branch(tag)
+        return Release(
+            reference, variant, image, verified, problem, revoked, held, found.position, is_aside
+        )
+
+    def fetch(self, found: RankedTag) -> None:
+        """Ask the registry what `judge` will ask. It is safe in threads."""
+        if found.image:
+            self._fetch_certificates(found.image)
+            for kind in KINDS:
+                self.store.manifest(tags.withdrawal_tag(kind, found.image.manifest.digest))
+
+    def _fetch_certificates(self, image: RemoteImage) -> None:
+        fetch_certificates(self.store, self.listing.certificates(image.manifest.digest))
 
     def ranked(
         self, variant: str | None = None, among: Collection[str] | None = None
     ) -> Iterator[RankedTag]:
-        """The release tags, the highest first. Their images are read a day at a time.
+        """The release tags, the highest first. A day's images are read before any is yielded.
 
         A release that has no order tag, as from the first torchkiln, ranks by its image's date.
         """
-        for of_one_day in self.by_day(variant, among):
-            found = list(map(self._ranked, of_one_day))
+        days = self.by_day(variant, among)
+        read = self.store.read_each(chain.from_iterable(days), self.rank, self.rank)
+        for of_one_day in days:
+            found = list(islice(read, len(of_one_day)))
             yield from (each for each in found if not each.image)
             dated = [(each, tags.created(each.image.config)) for each in found if each.image]
             dated.sort(key=lambda pair: (pair[0].position, pair[1]), reverse=True)
             yield from (each for each, _ in dated)
+
+    def rank(self, release: ReleaseTag) -> RankedTag:
+        """Read a release's image. It is safe in threads."""
+        try:
+            if image := self.store.image(release.tag):
+                return RankedTag(release, self._position(release.tag, image), image)
+            problem = f"There is no image {self.store.reference.with_tag(release.tag)}."
+        except Denied:
+            raise
+        except (Failed, BadInput) as error:
+            problem = error.cause
+        return RankedTag(release, 0, None, problem)
 
     def by_day(
         self, variant: str | None = None, among: Collection[str] | None = None
@@ -291,10 +258,15 @@ class RepositoryState:
 
     def claims(self, variant: str) -> Iterator[order.Claim]:
         """Each release's claim, the highest first. A tag that only looks like one has none."""
-        for each in self.ranked(variant):
-            image, tag = each.image, each.release.tag
-            if image and tag == tags.release_tag(variant, image.config, image.manifest.digest):
-                yield self.claim_of(tag, image)
+        images = ((each.release.tag, each.image) for each in self.ranked(variant) if each.image)
+        own = (
+            (tag, image)
+            for tag, image in images
+            if tag == tags.release_tag(variant, image.config, image.manifest.digest)
+        )
+        return self.store.read_each(
+            own, lambda each: self._order_record(each[0]), lambda each: self.claim_of(*each)
+        )
 
     def claim_of(self, release: str, image: RemoteImage) -> order.Claim:
         position, inputs = self._position(release, image), image.config.inputs
@@ -642,8 +614,8 @@ class RepositoryState:
         return copy
 
     def _read_contents(self, kind: Kind) -> Iterator[Content]:
-        for image in (each.image for each in self.ranked() if each.image):
-            digest, content = image.manifest.digest, self.content_of(image)
+        for _, image, content in self.contents(self.ranked()):
+            digest = image.manifest.digest
             if kind == "held" and self.holds_on(digest, content):
                 continue
             if not self.revocation_of(digest, content):
@@ -682,17 +654,6 @@ class RepositoryState:
             return None
         return related
 
-    def _ranked(self, release: ReleaseTag) -> RankedTag:
-        try:
-            if image := self.store.image(release.tag):
-                return RankedTag(release, self._position(release.tag, image), image)
-            problem = f"There is no image {self.store.reference.with_tag(release.tag)}."
-        except Denied:
-            raise
-        except (Failed, BadInput) as error:
-            problem = error.cause
-        return RankedTag(release, 0, None, problem)
-
     def _position(self, release: str, image: RemoteImage) -> int:
         positions = self.listing.positions(release)
         return positions[-1] if positions else order.position_at(tags.created(image.config)[0])
@@ -708,32 +669,6 @@ class RepositoryState:
             raise
         except (Failed, BadInput):
             return None
-
-    def _judged(self, found: RankedTag) -> Release:
-        tag, variant = found.release.tag, found.release.variant
-        reference = self.store.reference.with_tag(tag)
-        if not (image := found.image):
-            return Release(reference, variant, problem=Failed(found.problem))
-        digest, verified, problem = image.manifest.digest, None, None
-        try:
-            verified = self.examine(reference, image)
-        except Denied:
-            raise
-        except Failed as error:
-            problem = error.with_traceback(None)
-        if verified:
-            content, held = verified.content, verified.held
-        else:
-            content = self.content_of(image)
-            held = next((each.record for each in self.holds_on(digest, content)[::-1]), None)
-        stored = self.revocation_of(digest, content)
-        revoked = stored.record if stored else None
-        if verified and not revoked:
-            revoked = self.inherited_revocation(image.config, content)
-        is_aside = self.is_from_side_branch(tag)
-        return Release(
-            reference, variant, image, verified, problem, revoked, held, found.position, is_aside
-        )
 
     def _is_anothers(self, tag: str, valid: list[Evidence]) -> bool:
         """Whether the tag is a release or an alias that this image has no right to.

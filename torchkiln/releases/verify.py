@@ -7,8 +7,9 @@ from torchkiln.errors import BadInput, Failed, Refused
 from torchkiln.formats.levels import Level, reaches
 from torchkiln.reference import Reference
 from torchkiln.registry import RemoteImage, Store
+from torchkiln.releases.found import Verified
 from torchkiln.releases.indexes import entries_of, reason_in_notice
-from torchkiln.releases.state import DISTRUST, RepositoryState, Verified
+from torchkiln.releases.state import DISTRUST, RepositoryState
 from torchkiln.signing.cosign import PublicKey
 
 

@@ -12,7 +12,8 @@ from torchkiln.errors import Failed, KilnError
 from torchkiln.formats.lock import BasePin
 from torchkiln.reference import Reference
 from torchkiln.registry import Repository
-from torchkiln.releases.state import RepositoryState, Verified
+from torchkiln.releases.found import Verified
+from torchkiln.releases.state import RepositoryState
 from torchkiln.releases.tags import base_tag
 from torchkiln.releases.verify import verify
 from torchkiln.run.keys import public_key

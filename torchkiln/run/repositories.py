@@ -14,8 +14,9 @@ from torchkiln.paths import Home
 from torchkiln.reference import Reference
 from torchkiln.registry import RemoteImage, Repository, Snapshot
 from torchkiln.registry.repository import repositories_under
+from torchkiln.releases.found import Verified
 from torchkiln.releases.listing import Entry, read_newest_ahead, verified_entries
-from torchkiln.releases.state import RepositoryState, Verified
+from torchkiln.releases.state import RepositoryState
 from torchkiln.releases.verify import verify
 from torchkiln.run.keys import public_key
 from torchkiln.run.references import locate, locate_alias, registry_prefix

@@ -22,8 +22,8 @@ from torchkiln.certify.vulnerability_findings import (
 from torchkiln.errors import BadInput, Failed, Unavailable
 from torchkiln.parsing.location import Location
 from torchkiln.parsing.validation import validate
+from torchkiln.releases.found import Verified
 from torchkiln.releases.listing import Entry
-from torchkiln.releases.state import Verified
 from torchkiln.run.repositories import published_releases, required_among
 from torchkiln.run.run import Run
 from torchkiln.run.services import Services

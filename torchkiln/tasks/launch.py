@@ -18,7 +18,7 @@ from torchkiln.launch import streams
 from torchkiln.launch.job import Job
 from torchkiln.launch.launcher import Launcher
 from torchkiln.launch.site import owner, seconds_of
-from torchkiln.releases.state import Verified
+from torchkiln.releases.found import Verified
 from torchkiln.run.references import require_in_a_registry
 from torchkiln.run.repositories import verify_reference
 from torchkiln.run.run import Run

@@ -19,7 +19,7 @@ from torchkiln.engine import Engine
 from torchkiln.engine.layers import layers
 from torchkiln.errors import BadInput, Failed
 from torchkiln.pipeline.lock import Locker, ensure_locks
-from torchkiln.releases.state import Verified
+from torchkiln.releases.found import Verified
 from torchkiln.run.found_image import FoundImage, in_engine
 from torchkiln.run.layer_cache import fetch_base
 from torchkiln.run.references import is_in_a_folder

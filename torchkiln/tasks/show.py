@@ -16,7 +16,8 @@ from torchkiln.releases.diff import (
     changed_packages,
     describe_change,
 )
-from torchkiln.releases.state import RepositoryState, Verified
+from torchkiln.releases.found import Verified
+from torchkiln.releases.state import RepositoryState
 from torchkiln.releases.verify import require_images
 from torchkiln.run.keys import public_key
 from torchkiln.run.references import locate
@@ -110,8 +111,8 @@ def _previous(state: RepositoryState, release: Verified) -> Verified | None:
     ranked = dropwhile(
         lambda each: not each.image or each.image.manifest.digest != digest, state.ranked(variant)
     )
-    tags = [each.release.tag for each in islice(ranked, 1, _MAX_RELEASES)]
-    return next((each.verified for each in state.releases(variant, tags) if each.is_good), None)
+    earlier = map(state.judge, islice(ranked, 1, _MAX_RELEASES))
+    return next((each.verified for each in earlier if each.is_good), None)
 
 
 def _summary(

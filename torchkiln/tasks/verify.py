@@ -11,7 +11,7 @@ from torchkiln.formats.certificate import MEDIA_TYPE, SIGNATURE_TYPE
 from torchkiln.formats.results import Packages, Waiver
 from torchkiln.gpu.stack import versions_of
 from torchkiln.registry import Blob
-from torchkiln.releases.state import Verified
+from torchkiln.releases.found import Verified
 from torchkiln.run.repositories import verify_reference
 from torchkiln.run.run import Run
 from torchkiln.tasks.chain import kiln_task
