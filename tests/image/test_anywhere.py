@@ -9,8 +9,8 @@ import pytest
 
 from torchkiln import bundled
 from torchkiln.certify.faults import Fault
-from torchkiln.checks.changes import changed, claims_of
-from torchkiln.checks.gathering import gathers
+from torchkiln.checks.changes import changed, claims_of, gather_claims
+from torchkiln.checks.gathering import gather_libraries, gathers
 from torchkiln.engine import Engine
 from torchkiln.engine.layers import history
 
@@ -139,7 +139,7 @@ def gpu_access_lost(image, base):
         yield Fault(f"get the driver's libraries: {parts} is {image.env[parts]}", parts, fix=fix)
 
 
-@gathers(lambda image, base, expected: claims_of(image, base))
+@gathers(gather_claims)
 def test_code_runs_on_any_cpu(against_base, image, base, expected):
     """Nothing is compiled with -march=native. A `pip` step's builds are judged as they compile."""
     faults = [
@@ -161,7 +161,7 @@ def test_code_runs_on_any_cpu(against_base, image, base, expected):
     against_base.report(faults, fix)
 
 
-@gathers(lambda image, base, expected: image.libraries)
+@gathers(gather_libraries)
 def test_no_driver_is_baked_in(against_base):
     def driver_files(image):
         # An engine whose default runtime is NVIDIA's mounts the host's driver into every container.

@@ -3,7 +3,7 @@
 import re
 
 from torchkiln.certify.faults import Fault
-from torchkiln.checks.gathering import gathers
+from torchkiln.checks.gathering import gather_libraries, gathers
 
 ABSENT = re.compile(r"([^\s:]+): cannot open shared object file")
 # CUDA's toolkit and what torch stands on. Add-ons, such as cuTENSOR and TensorRT, are optional.
@@ -66,7 +66,7 @@ def builds_beside(file, files):
     ]
 
 
-@gathers(lambda image, base, expected: image.libraries)
+@gathers(gather_libraries)
 def test_libraries_resolve(against_base, image, base):
     def unresolved(examined):
         found = examined.libraries
@@ -103,7 +103,7 @@ def lost_libraries(image, base):
     return [name for name in gone if not any(name.startswith(f"{short}.") for short in names)]
 
 
-@gathers(lambda image, base, expected: image.libraries)
+@gathers(gather_libraries)
 def test_libraries_are_unambiguous(against_base):
     def rivals(image):
         return {

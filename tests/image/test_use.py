@@ -11,6 +11,7 @@ from torchkiln.checks.changes import (
     affected,
     claims_of,
     dependencies,
+    gather_claims,
     letters,
     needing_a_gpu,
     not_tried,
@@ -108,7 +109,7 @@ def is_for_an_extra(image, name, attempt):
     return attempt.lacks_option and (bool(extras) or letters(name) != letters(owner))
 
 
-@gathers(lambda image, base, expected: claims_of(image, base))
+@gathers(gather_claims)
 def test_packages_provide_what_they_claim(against_base, image, base, expected):
     needed, claims = dependencies(image, expected.asked), claims_of(image, base)
 

@@ -78,6 +78,10 @@ def claims_of(image: Examined, base: Examined | None) -> Any:
     return image.ask("claims", [modules_of(image, changed(image, base) - {"torch"})])
 
 
+def gather_claims(image: Examined, base: Examined | None, expected: object) -> None:
+    claims_of(image, base)
+
+
 def modules_of(image: Examined, names: Iterable[str]) -> str:
     """The modules of each of these packages that the image has, as a probe's argument."""
     packages = image.survey.packages

@@ -20,8 +20,15 @@ _MOST_AT_ONCE = 4  # each may take a gigabyte
 
 
 def gathers(facts: Gather) -> pytest.MarkDecorator:
-    """Mark a check with a function that asks the image the same slow questions."""
+    """Mark a check with a function that asks the image the same slow questions.
+
+    Checks that need the same facts name one function, or a second thread would only wait for it.
+    """
     return pytest.mark.gathers.with_args(facts)
+
+
+def gather_libraries(image: Examined, base: Examined | None, expected: Expected) -> object:
+    return image.libraries
 
 
 def pytest_configure(config: pytest.Config) -> None:
