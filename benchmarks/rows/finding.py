@@ -8,13 +8,12 @@ from datetime import date, timedelta
 
 from benchmarks.figures import Figure, Target, interleaved
 from benchmarks.lab import RELEASE_NAME, SHIPPED, Lab, Observed
-from benchmarks.rows.scale import PACKAGES, require_count
+from benchmarks.rows.scale import DELAY_SECONDS, PACKAGES, require_count
 from tests.support.proxy import proxy_before
 from tests.support.shelf import shelve
 from torchkiln.errors import Failed
 
 RELEASES = 500
-DELAY_SECONDS = 0.05
 _RELEASES_PER_VARIANT = 25
 _FIRST_DAY = date(2025, 1, 1)
 _HALF, _FIFTH = Target("times less", 2), Target("times less", 5)

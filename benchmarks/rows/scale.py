@@ -1,43 +1,117 @@
-"""Tasks on ten times as many images or releases."""
+"""Tasks on ten times as many images, files, packages or releases."""
 
 import itertools
 import json
-from collections.abc import Callable
+import time
+import uuid
+from collections.abc import Callable, Mapping
 from datetime import date, timedelta
+from functools import partial
 from pathlib import Path
 
 from benchmarks.figures import Figure, Target, interleaved
 from benchmarks.lab import Lab, Observed
+from tests.support.packages import commit, serve_index, write_files
+from tests.support.proxy import proxy_before
 from tests.support.shelf import shelve
 from torchkiln.errors import Failed
 
 IMAGES = (20, 200)
+FILES = (1000, 10_000)
+ADDED = (30, 300)
+RELEASES = (50, 500)
 PRUNED = (30, 300)
+DELAY_SECONDS = 0.05
 _KEPT = 5
 PACKAGES = {f"package-{number}": "1.0.0" for number in range(300)}  # about as many as NGC's
 
 
-def status(lab: Lab, repeats: int) -> list[Figure]:
-    roots = {count: _workspace_of(lab, "status", count) for count in IMAGES}
+def images(lab: Lab, repeats: int) -> list[Figure]:
+    roots = {count: _workspace_of(lab, count) for count in IMAGES}
 
-    def measure(count: int) -> Observed:
+    def status(count: int) -> Observed:
         observed = lab.invoke(roots[count], "status", "--json")
         locked = {row["image"] for row in json.loads(observed.output) if row["lock"] == "current"}
         require_count(len(locked), count, "locked images")
         return observed
 
-    return _growth("`invoke status`", "images", IMAGES, measure, repeats)
-
-
-def render(lab: Lab, repeats: int) -> list[Figure]:
-    roots = {count: _workspace_of(lab, "render", count) for count in IMAGES}
-
-    def measure(count: int) -> Observed:
+    def render(count: int) -> Observed:
         observed = lab.invoke(roots[count], "render")
         require_count(len(list(roots[count].glob("build/*/cpu/Dockerfile"))), count, "Dockerfiles")
         return observed
 
-    return _growth("`invoke render`", "images", IMAGES, measure, repeats)
+    def task(*words: str) -> Callable[[int], Observed]:
+        return lambda count: lab.invoke(roots[count], *words)
+
+    works = {"`status`": status, "`render`": render, "`matrix`": task("matrix", "--skip-unlocked")}
+    return _growth(works | {"`review`": task("review", "--since=HEAD")}, "images", IMAGES, repeats)
+
+
+def files(lab: Lab, repeats: int) -> list[Figure]:
+    roots, name = {count: lab.workspace(f"files-{count}") for count in FILES}, lab.name("files")
+    for count, root in roots.items():
+        sources = {f"src/{n // 20}/{n}.py": f"value = {n}\n" * 1000 for n in range(count)}
+        spec = "base: cpu\ncertify: cpu\nsteps:\n  - copy: {from: src, to: /app/}\n"
+        write_files(root / "images" / name, sources | {"image.yaml": spec})
+        lab.build(root, "build")
+
+    def edit(count: int) -> Observed:
+        (roots[count] / "images" / name / "src/edited.py").write_text(f"# {uuid.uuid4()}")
+        return lab.build(roots[count], "build")
+
+    works = {"`build` after an edit": edit, "`build` again": lambda n: lab.build(roots[n], "build")}
+    return _growth(works, "copied files", FILES, repeats)
+
+
+def packages(lab: Lab, repeats: int) -> list[Figure]:
+    roots, name = {n: lab.workspace(f"packages-{n}") for n in ADDED}, lab.name("packages")
+    with serve_index(lab.folder / "index") as index:
+
+        def lock(count: int) -> Observed:
+            """Lock packages that no cache has. Each needs the one with half its number."""
+            names = [f"p{uuid.uuid4().hex}" for _ in range(count)]
+            for number, each in enumerate(names):
+                index.wheel(each, "1.0", [names[number // 2]] if number else [])
+            step = {"pip": [f"--index-url {index.url}", *names]}
+            spec = json.dumps({"base": "cpu", "certify": "cpu", "steps": [step]})
+            write_files(roots[count] / "images" / name, {"image.yaml": spec})
+            return lab.build(roots[count], "lock")
+
+        def build(count: int) -> Observed:
+            lock(count)
+            return lab.build(roots[count], "build")
+
+        return _growth({"`lock`": lock, "`build`": build}, "new packages", ADDED, repeats)
+
+
+def history(lab: Lab, repeats: int) -> list[Figure]:
+    root, reasons = lab.workspace("history"), itertools.count()
+    for count in RELEASES:
+        repository = lab.repository(f"history-{count}")
+        for days in range(count):
+            day = date(2025, 1, 1) + timedelta(days)
+            shelve(repository, "cpu", day, python=PACKAGES, env={"DAY": day})
+    host, prefix = lab.registry.split("/")
+    with proxy_before(host, lambda request: time.sleep(DELAY_SECONDS)) as proxy:
+        env = {"TORCHKILN_REGISTRY": f"{proxy.host}/{prefix}"}
+
+        def task(line: str) -> Callable[[int], Observed]:
+            def measure(count: int) -> Observed:
+                words = line.format(image=f"history-{count}", serial=next(reasons)).split()
+                return lab.invoke(root, *words, env=env)
+
+            return measure
+
+        works = {
+            "`verify`": task("verify {image}:cpu"),
+            "`show`": task("show {image}:cpu"),
+            "`report`": task("report --ref={image}:cpu"),
+            "`mirror --current`": task("mirror --current --image={image} --to=./copy-{serial}"),
+            "`prune --dry-run`": task("prune --dry-run --keep=5 --image={image}"),
+            "`rollback`": task("rollback --image={image}:cpu --reason={serial}"),
+            "`revoke`": task("revoke {image}:cpu --reason={serial}"),
+        }
+        return _growth(works, f"releases, {DELAY_SECONDS * 1000:.0f} ms away", RELEASES, repeats)
 
 
 def prune(lab: Lab, repeats: int) -> list[Figure]:
@@ -52,29 +126,38 @@ def prune(lab: Lab, repeats: int) -> list[Figure]:
         require_count(len(json.loads(observed.output)["items"]), count - _KEPT, "old releases")
         return observed
 
-    return _growth(f"`invoke prune --keep {_KEPT}`", "releases", PRUNED, measure, repeats)
+    return _growth({f"`prune --keep {_KEPT}`": measure}, "releases", PRUNED, repeats)
 
 
-def _workspace_of(lab: Lab, name: str, count: int) -> Path:
+def _workspace_of(lab: Lab, count: int) -> Path:
     """A workspace of pytorch and copies of nlp, whose `cpu` and `cuda` variants are locked."""
-    root = lab.workspace(f"{name}-{count}")
+    root = lab.workspace(f"images-{count}")
     for number in range(count):
         shipped = "nlp" if number else "pytorch"
         lab.copy_image(shipped, root, lab.name(str(number)), parent=lab.name("0"))
+    commit(root, {})
     return root
 
 
 def _growth(
-    task: str, noun: str, sizes: tuple[int, int], measure: Callable[[int], Observed], repeats: int
+    works: Mapping[str, Callable[[int], Observed]], noun: str, sizes: tuple[int, int], repeats: int
 ) -> list[Figure]:
-    few, many = sizes
-    large, small = interleaved(repeats, lambda _: measure(many), lambda _: measure(few))
-    ours, baseline = ([each.seconds for each in side] for side in (large, small))
-    linear = Target("grows by", many / few)
+    (few, many), figures, peaks = sizes, [], []
+    for work, measure in works.items():
+        sides = (partial(_on, measure, count) for count in (many, few))
+        large, small = interleaved(repeats, *sides)
+        ours, baseline = ([each.seconds for each in side] for side in (large, small))
+        linear = Target("grows by", many / few)
+        figures.append(Figure(f"{work} on {many} {noun}", "s", ours, linear, f"on {few}", baseline))
+        peaks += [each.peak_mb for each in large]
     return [
-        Figure(f"{task} on {many} {noun}", "s", ours, linear, f"on {few}", baseline),
-        Figure("Its peak memory", "MB", [each.peak_mb for each in large], Target("under", 200)),
+        *figures,
+        Figure("Their peak memory", "MB", [max(peaks)], Target("under", 200)),
     ]
+
+
+def _on(measure: Callable[[int], Observed], count: int, repeat: int) -> Observed:
+    return measure(count)
 
 
 def require_count(found: int, expected: int, what: str) -> None:

@@ -67,8 +67,7 @@ def test_peak_memory_is_the_commands_own(tmp_path):
     assert idle < 30 < 100 < busy < 130
 
 
-@pytest.mark.parametrize("row", ["status", "render"])
-def test_a_cheap_row_runs_and_a_broken_one_does_not_stop_it(tmp_path, monkeypatch, row):
+def test_a_cheap_row_runs_and_a_broken_one_does_not_stop_it(tmp_path, monkeypatch):
     def broken(lab, repeats):
         folders.append(lab.folder)
         raise Failed("It broke.")
@@ -77,14 +76,14 @@ def test_a_cheap_row_runs_and_a_broken_one_does_not_stop_it(tmp_path, monkeypatc
     monkeypatch.setattr(scale, "IMAGES", (2, 4))
     monkeypatch.setitem(ROWS, "unchanged", Row(broken, 1))
 
-    running.run_benchmarks(run := Run(Services(tmp_path)), [row, "unchanged"], "1")
+    running.run_benchmarks(run := Run(Services(tmp_path)), ["images", "unchanged"], "1")
 
     written = json.loads((tmp_path / "build/bench.json").read_text())
-    time, memory = written["figures"]
+    time, *_, memory = written["figures"]
     assert time["ratio"] == time["ours"][0] / time["baseline"][0]
     assert (time["target"]["limit"], memory["unit"]) == (2, "MB")
     assert (written["failures"], list(run.failures)) == ({"unchanged": "It broke."}, ["unchanged"])
-    assert f"`invoke {row}` on 4 images" in (tmp_path / "build/bench.md").read_text()
+    assert "`render` on 4 images" in (tmp_path / "build/bench.md").read_text()
     assert not folders[0].exists()
 
 
