@@ -48,6 +48,7 @@ def test_a_write_whose_failure_is_raised_again_is_named(tmp_path):
         "try: os.mkdir(HERE + '/a')\n except OSError: pass",
         "if DEBUG: open(HERE + '/log', 'a')",
         "open(HERE + '/table.py', 'w')\nif __name__ == '__main__': f('')",
+        "open(HERE + '/new_model.py', 'w')\nfrom argparse import ArgumentParser",
     ],
 )
 def test_what_a_job_survives_is_not(tmp_path, body):

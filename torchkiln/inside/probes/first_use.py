@@ -68,6 +68,14 @@ def is_for_a_script(node: ast.AST) -> bool:
     )
 
 
+def is_for_a_command(node: ast.AST) -> bool:
+    """Whether a statement imports a parser of command lines, as a subcommand's file does."""
+    match node:
+        case ast.Import(names=[ast.alias(name=name), *_]) | ast.ImportFrom(module=name, level=0):
+            return name in ("argparse", "click", "typer")
+    return False
+
+
 def is_switched_off(node: ast.AST, values: Values) -> bool:
     """Whether a statement waits for a constant, such as `DEBUG = False`, to be edited."""
     if not (isinstance(node, ast.If) and isinstance(node.test, ast.Name) and not node.orelse):
@@ -173,7 +181,7 @@ def changes_in(file: Path) -> Iterator[tuple[int, str]]:
             return
         module = ast.parse(source)
         # Maintainers keep scripts in their packages, which generate its tables and its docs.
-        is_a_script = any(map(is_for_a_script, module.body))
+        is_a_script = any(is_for_a_script(n) or is_for_a_command(n) for n in module.body)
         for call, values, may_fail in calls(module, {}):
             if builder := builder_of(call, values):
                 if not (builder == "`make`" and is_up_to_date(file.parent)):
