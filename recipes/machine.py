@@ -87,6 +87,20 @@ def memory_bytes() -> int:
     return min([physical, *(int(limit) for limit in limits if limit)])
 
 
+def spare_cores() -> int:
+    """The cores, or the container's quota of CPU time if that is less."""
+    old = (_search(f"/sys/fs/cgroup/cpu/cpu.cfs_{n}_us", r"^(\d+)") for n in ("quota", "period"))
+    new = _search("/sys/fs/cgroup/cpu.max", r"^(\d+ \d+)")
+    quota, period = new.split() if new else old
+    return min(cores(), max(1, int(quota) // int(period))) if quota and period else cores()
+
+
+def spare_memory_bytes() -> int:
+    """The memory, or what other programs leave of the host's if that is less."""
+    available = _search("/proc/meminfo", r"MemAvailable:\s*(\d+) kB")
+    return min(memory_bytes(), int(available) * 1024) if available else memory_bytes()
+
+
 def return_freed_memory() -> None:
     """Gives freed memory back to the system. glibc would keep up to most of a model."""
     getattr(ctypes.CDLL(None), "malloc_trim", int)(0)

@@ -127,7 +127,8 @@ def _run_placements(
         else:
             runnable.append(placement)
     print(f"Recipes to run: {len(runnable)}", file=sys.stderr)  # the host shows progress by it
-    for each in in_rounds(runnable, machine.cores(), machine.memory_bytes(), group.nodes.count):
+    room = machine.spare_cores(), machine.spare_memory_bytes()
+    for each in in_rounds(runnable, *room, group.nodes.count):
         for outcome in supervise(each.sets, each.at_once, group, fabric):
             yield _check(*outcome)
 

@@ -44,7 +44,7 @@ class RankSet:
 
     placements: Sequence[Placement]
     threads: int | None = None
-    """The threads of each rank, if the cores are shared with other sets."""
+    """The most threads of each rank, if the cores are shared with other sets."""
 
 
 @dataclass(frozen=True)

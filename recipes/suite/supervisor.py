@@ -4,6 +4,7 @@ Several sets can run at once. Each is a generator that yields what it waits for,
 thread serves them all, and a signal to it stops them all.
 """
 
+import os
 import re
 import signal
 import sys
@@ -79,8 +80,9 @@ def _run_set(rank_set: RankSet, group: NodeGroup, fabric: str | None) -> Running
     waiting, first = deque(rank_set.placements), rank_set.placements[0]
     device, count = first.device, first.ranks // first.nodes
     joined, env = group if first.nodes > 1 else None, dict(first.recipe.needs.env or {})
-    if rank_set.threads:
-        env["OMP_NUM_THREADS"] = str(rank_set.threads)
+    if threads := rank_set.threads:
+        asked = os.getenv("OMP_NUM_THREADS", "")
+        env["OMP_NUM_THREADS"] = str(min(threads, int(asked)) if asked.isdecimal() else threads)
     while waiting:
         with (
             tempfile.TemporaryDirectory(prefix="recipes-", dir=scratch()) as name,

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from recipes import machine
 from recipes.machine import Gpu
 from recipes.suite import catalog, declaration
 from recipes.suite.declaration import Needs, Recipe
@@ -146,3 +147,21 @@ def test_recipes_share_a_machine_only_as_far_as_it_has_room(cores, gib, nodes, a
     assert sorted(runnable.index(one) for one, _ in placed) == list(range(len(runnable)))
     sharing = {(one.recipe.name, one.device) for one, count in placed if count > 1}
     assert sharing == {(name, "cpu") for names in SIDE_BY_SIDE for name in names if at_once > 1}
+
+
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({}, 64),
+        ({"cpu.max": "max 100000"}, 64),
+        ({"cpu.max": "250000 100000"}, 2),
+        ({"cpu.max": "50000 100000"}, 1),
+        ({"cpu.cfs_quota_us": "-1", "cpu.cfs_period_us": "100000"}, 64),
+        ({"cpu.cfs_quota_us": "400000", "cpu.cfs_period_us": "100000"}, 4),
+    ],
+)
+def test_a_pods_quota_counts_and_not_its_nodes_cores(monkeypatch, files, cores):
+    monkeypatch.setattr(machine, "cores", lambda: 64)
+    monkeypatch.setattr(Path, "read_text", lambda path: files.get(path.name, ""))
+
+    assert machine.spare_cores() == cores

@@ -121,8 +121,10 @@ def test_a_cache_that_cannot_be_made_is_named(cli):
 
 
 @pytest.mark.ranks
-def test_sets_run_side_by_side_and_a_crash_stays_in_its_own(monkeypatch, tmp_path):
+@pytest.mark.parametrize(("asked", "threads"), [("2", 2), ("64", 3)])
+def test_sets_run_side_by_side_and_a_crash_stays_in_its_own(monkeypatch, tmp_path, asked, threads):
     monkeypatch.setenv("KILN_RECIPES_PATH", str(UNRULY))
+    monkeypatch.setenv("OMP_NUM_THREADS", asked)
     needs = Needs(env={"KILN_RECIPES_PATH": str(UNRULY), "MEETING": str(tmp_path / "arrived")})
 
     def set_of(*names):
@@ -136,7 +138,7 @@ def test_sets_run_side_by_side_and_a_crash_stays_in_its_own(monkeypatch, tmp_pat
 
     assert BLAME["crashes"] in verdicts["crashes"].message
     assert verdicts["arrives"].status == "passed"
-    assert verdicts["waits-for-another"].message == "on 3 threads"
+    assert verdicts["waits-for-another"].message == f"on {threads} threads"
 
 
 def test_gpu_ranks_start_afresh_and_say_that_they_have_no_gpu():
