@@ -251,6 +251,17 @@ def test_revoke_reads_the_other_releases_together(kiln, watched):
     assert (len(met), together.broken) == (3, False)
 
 
+def test_a_release_that_cannot_be_read_stops_only_what_needs_it(kiln, watched):
+    app, digests, proxy = watched
+    damaged = [tag for tag in app.tags() if digests[3][7:15] in tag]
+    proxy.habit = lambda request: (403, {}, b"") if request.path.endswith(tuple(damaged)) else None
+
+    kiln("rollback", "--image=app:cpu", "--reason=slower")
+
+    assert app.manifest("cpu").digest == digests[1]
+    assert "HTTP 403" in kiln("catalog", "--image=app", status=1).err
+
+
 def test_what_was_fetched_ahead_hides_no_later_write(watched):
     app, digests, _ = watched
     tags = [withdrawal_tag("revoked", digest) for digest in digests]

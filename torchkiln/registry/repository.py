@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import requests
 
-from torchkiln.errors import BadInput, Failed, Unavailable, explaining_slow_uploads
+from torchkiln.errors import Failed, KilnError, Unavailable, explaining_slow_uploads
 from torchkiln.jobs import map_in_parallel
 from torchkiln.reference import DIGEST, Reference
 from torchkiln.registry import ghcr
@@ -122,10 +122,13 @@ class Repository(Store):
 
     @contextmanager
     def fetched(self, fetch: Callable[[Item], object], items: Sequence[Item]) -> Iterator[None]:
-        """The answers end with the block, so that no later read misses a write."""
+        """Fetch the items in parallel, and keep the answers until the block ends.
+
+        So no later read misses a write.
+        """
 
         def attempt(item: Item) -> None:
-            with suppress(Failed, BadInput):  # no fault is kept, so the real reader meets it too
+            with suppress(KilnError):  # no fault is kept, so the real reader meets it too
                 fetch(item)
 
         before = self._answers, self._blobs

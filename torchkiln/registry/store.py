@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from torchkiln import interruption
-from torchkiln.errors import BadInput, Failed
+from torchkiln.errors import BadInput, Failed, KilnError
 from torchkiln.formats.image import ImageConfig
 from torchkiln.hashing import canonical_json, digest_of, hash_file
 from torchkiln.reference import DIGEST, Reference
@@ -127,13 +127,19 @@ class Store(ABC):
     ) -> Iterator[Result]:
         """Read the items in order. `fetch` asks what `read` will ask, and is safe in threads.
 
-        The batches grow, since most callers stop at the first item.
+        The batches grow, since most callers stop at the first item. An item's error is raised only
+        when that item is reached, so that a damaged old release does not stop a rollback.
         """
         rest, size = iter(items), 1
-        while batch := list(islice(rest, size)):
+        while True:
+            batch, next_error = _before_an_error(islice(rest, size))
             with self.fetched(fetch, batch):
-                found = list(map(read, batch))
+                found, error = _before_an_error(map(read, batch))
             yield from found
+            if error := error or next_error:
+                raise error
+            if len(batch) < size:
+                return
             size = min(size * _GROWTH, _MAX_BATCH)
 
     def referrers(self, digest: str) -> list[dict[str, Any]] | None:
@@ -267,6 +273,16 @@ class Store(ABC):
             yield
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise Failed(f"{self.reference} served no valid {what}: {error!r}.") from None
+
+
+def _before_an_error(items: Iterable[Item]) -> tuple[list[Item], KilnError | None]:
+    found = []
+    try:
+        for each in items:
+            found.append(each)
+    except KilnError as error:
+        return found, error
+    return found, None
 
 
 def read_chunks(path: Path) -> Iterator[bytes]:
