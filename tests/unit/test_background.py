@@ -76,7 +76,7 @@ def test_speed_waits_for_the_other_work(tmp_path, is_started, status, jobs):
             load.start()
         launcher = Watching(load, Check(name="ddp", status=status))
         suite = RecipeSuite("nlp", launcher, Job(IMAGE, ["recipes", "certify"], 60), tmp_path)
-        run = suite.run([], load=load)
+        run = suite.run([], upload=load)
 
     assert launcher.jobs == jobs
     assert [check.name for check in run.checks].count("speed") == len(jobs) - 1

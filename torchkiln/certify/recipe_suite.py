@@ -80,18 +80,18 @@ class RecipeSuite:
         return run.model_copy(update={"partial": bool(only), "last_release": last_release})
 
     def run(
-        self, only: Sequence[str], own: SuiteRun | None = None, load: Background | None = None
+        self, only: Sequence[str], own: SuiteRun | None = None, upload: Background | None = None
     ) -> SuiteRun:
         """Run all, or what `only` names. `own` is the result of `run_own`, if that has run.
 
-        `load` is other work on this machine. `speed` waits for its end, since later releases are
-        compared with that figure. A floor that the load breaks is measured again after it.
+        `speed` waits for the end of `upload`, since later releases are compared with that figure.
+        A floor that is missed during the upload is measured again after it.
         """
         own = own or self.run_own(only)
         names = [name for name in self._chosen(only) if name not in self._own]
         if own.failures or (only and not names):
             return own
-        speed_waits = bool(load and load.is_running and not only)
+        speed_waits = bool(upload and upload.is_running and not only)
         elsewhere = " ".join([*self._own_recipes, *([SPEED_RECIPE] if speed_waits else [])])
         env = {"KILN_RECIPES_ALREADY_RUN": elsewhere} if elsewhere else {}
         job = replace(self.job, env={**self.job.env, **env})
@@ -100,8 +100,8 @@ class RecipeSuite:
         first = {check.name for check in own.checks if not check.workload}
         results = _with_checks(results, [c for c in results.checks if c.name not in first])
         results = self._mark_inherited(results)
-        if load and speed_waits and not results.failures:
-            load.wait()
+        if upload and speed_waits and not results.failures:
+            upload.wait()
             results = self._with_speed(results)
         results = _with_checks(results, [*own.checks, *results.checks])
         if not results.failures and (not only or ANY_USER_CHECK in only):

@@ -5,6 +5,7 @@ from functools import partial
 
 from torchkiln import terminal
 from torchkiln.build.base_images import Base, base_image
+from torchkiln.certify.image.secrets import has_secret_in_metadata
 from torchkiln.certify.records import BuiltImage
 from torchkiln.engine import Engine
 from torchkiln.errors import KilnError
@@ -31,7 +32,9 @@ def base_upload(services: Services, built: BuiltImage) -> Background:
         return Background()
     if any(name in config.env for name in OWN_VARIABLES):
         return Background()  # an image of ours may have been revoked, which the gate finds out
-    base, repository = Base(image, config), repository_for(services, variant.image)
+    if has_secret_in_metadata(engine, base := Base(image, config)):
+        return Background()
+    repository = repository_for(services, variant.image)
     with suppress(Denied):  # Quay and others deny access to a repository that does not exist
         if repository.manifest(base_tag(base.config.content_id)):
             return Background()

@@ -74,6 +74,20 @@ def test_a_base_of_ours_waits_for_the_gate(kiln, engine, repository_of, small_ba
     assert not repository_of(kiln, own_name).tags()
 
 
+@pytest.mark.usefixtures("slow_checks")
+def test_a_base_with_a_secret_waits_too(kiln, docker, repository_of, small_base, own_name):
+    base = f"{repository_of(kiln, 'bases').reference}:1"
+    container = docker("create", "--pull=never", small_base, "sh").strip()
+    docker("commit", f"--change=ENV HF_TOKEN={TOKEN}", container, base)
+    docker("rm", container)
+    docker("push", base)
+    write_spec(kiln, own_name, base, LEAK)
+
+    assert "no-secrets" in kiln("build", "stage", status=1).err
+
+    assert not repository_of(kiln, own_name).tags()
+
+
 def test_a_failed_check_does_not_wait_for_the_upload(
     kiln, engine, registry, small_base, own_name, monkeypatch
 ):

@@ -87,6 +87,10 @@ class SecretSearch:
         return {place: each for place, each in self._all.items() if each not in theirs.values()}
 
 
+def has_secret_in_metadata(engine: Engine, base: Base) -> bool:
+    return bool(_in_metadata(base.config, history(engine, base.image), {}))
+
+
 def needs_new_search(results: Results) -> bool:
     """Whether a secret that was unset during the last search is set now."""
     searches = (check for check in results.checks if check.name == "no-secrets")
