@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from typing import Self, TypeVar
+from typing import TypeVar
 
 from torchkiln import interruption
 
@@ -80,45 +80,33 @@ def in_parallel(
 
 
 class Background:
-    """Work that runs beside the caller's own, once it is started.
+    """Work that runs beside a chain's tasks, and that may outlast the task that started it."""
 
-    The end of its `with` block waits for it, and an error in that block interrupts it.
-    """
+    def __init__(self) -> None:
+        self._started: dict[threading.Thread, threading.Event] = {}
 
-    def __init__(self, work: Callable[[], None] | None = None) -> None:
-        self._work, self._stop = work, threading.Event()
-        self._thread = threading.Thread(target=self._run, daemon=True)
+    def start(self, work: Callable[[], None]) -> None:
+        def job() -> None:
+            interruption.stop_on(stop)
+            with suppress(KeyboardInterrupt):
+                work()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        try:
-            if not error:
-                self.wait()
-        finally:
-            self._stop.set()
-            if self.is_running:
-                self._thread.join(_CLEAN_UP_SECONDS)
-
-    def start(self) -> None:
-        if self._work:
-            self._thread.start()
-
-    @property
-    def is_running(self) -> bool:
-        return self._thread.is_alive()
+        thread, stop = threading.Thread(target=job, daemon=True), threading.Event()
+        self._started[thread] = stop
+        thread.start()
 
     def wait(self) -> None:
-        while self.is_running:
-            interruption.check()
-            self._thread.join(_POLL_SECONDS)
+        for thread in self._started:
+            while thread.is_alive():
+                interruption.check()
+                thread.join(_POLL_SECONDS)
 
-    def _run(self) -> None:
-        assert self._work, "only work is started"
-        interruption.stop_on(self._stop)
-        with suppress(KeyboardInterrupt):
-            self._work()
+    def stop(self) -> None:
+        """Interrupt the work, and give it time to clean up."""
+        while self._started:
+            thread, stop = self._started.popitem()
+            stop.set()
+            thread.join(_CLEAN_UP_SECONDS)
 
 
 def _next_of(queue: SimpleQueue[Value]) -> Value:

@@ -23,7 +23,7 @@ UNFINISHED = "recipes-finish"
 GPUS_START = "gpus-start"
 """The name of the check that reports GPUs that were given and do not start."""
 ALREADY_RUN = "KILN_RECIPES_ALREADY_RUN"
-"""The variable in which the host names the recipes that it runs in another job."""
+"""The variable in which the host names the recipes that it ran first, in a job of their own."""
 _FIXES_FOR_UNLIKE_NODES = {
     "torch": "Run `recipes doctor` on the node where it does not start.",
     "GPUs": "Ask the scheduler for one kind of node, and run `recipes doctor` on the odd one.",

@@ -1,4 +1,4 @@
-"""Work beside a test: it is awaited or interrupted, and `speed` is never measured under it."""
+"""Work beside a test can be interrupted, and no speed that is judged is measured under it."""
 
 import threading
 
@@ -7,14 +7,15 @@ import pytest
 from tests.unit.test_given_gpus import IMAGE, Driverless
 from torchkiln import interruption
 from torchkiln.certify.recipe_suite import RecipeSuite
-from torchkiln.errors import Failed
-from torchkiln.formats.results import Check
+from torchkiln.formats.results import Check, Floor, SpecFacts, SpeedRules
 from torchkiln.jobs import Background
 from torchkiln.launch.job import Job
 
+SPEED, REST, WAIT = (None, ["--only=speed"]), ("speed", []), "wait"
 
-def test_an_error_interrupts_the_work():
-    cleaned = threading.Event()
+
+def test_stopping_interrupts_the_work_and_lets_it_clean_up():
+    cleaned, background = threading.Event(), Background()
 
     def work():
         try:
@@ -24,60 +25,54 @@ def test_an_error_interrupts_the_work():
             cleaned.set()
             raise
 
-    def fail():
-        with Background(work) as background:
-            background.start()
-            raise Failed("A check failed.")
-
-    with pytest.raises(Failed):
-        fail()
+    background.start(work)
+    background.stop()
 
     assert cleaned.is_set()
 
 
 class Watching(Driverless):
-    """Notes what each job leaves out or names, and whether the other work ran beside it."""
+    """Notes what each job leaves out and what it names. `speed` ends with the given check."""
 
     chooses_user = False
 
-    def __init__(self, load, *checks):
-        super().__init__(*checks)
-        self.load, self.jobs = load, []
+    def __init__(self, speed):
+        super().__init__()
+        self.speed, self.others, self.events = speed, list(self.results.checks), []
 
     def run(self, job, **options):
         named = [word for word in job.command if word.startswith("--only")]
-        self.jobs.append((job.env.get("KILN_RECIPES_ALREADY_RUN"), named, self.load.is_running))
-        if named:
-            self.results.checks[:] = [Check(name="speed", status="passed")]
+        self.events.append((job.env.get("KILN_RECIPES_ALREADY_RUN"), named))
+        self.results.checks[:] = [self.speed] if named else self.others
         return super().run(job)
 
-
-class EndsWhenAwaited(Background):
-    def __init__(self):
-        self.awaited = threading.Event()
-        super().__init__(self.awaited.wait)
-
-    def wait(self):
-        self.awaited.set()
-        super().wait()
+    def suite(self, logs, floors=()):
+        spec = SpecFacts(base="", certify="cpu", speed=SpeedRules(floors=floors))
+        job, wait = Job(IMAGE, ["recipes", "certify"], 60), lambda: self.events.append(WAIT)
+        return RecipeSuite("nlp", self, job, logs, spec, wait_until_idle=wait)
 
 
-@pytest.mark.parametrize(
-    ("is_started", "status", "jobs"),
-    [
-        (False, "passed", [(None, [], False)]),
-        (True, "passed", [("speed", [], True), (None, ["--only=speed"], False)]),
-        (True, "failed", [("speed", [], True)]),
-    ],
-)
-def test_speed_waits_for_the_other_work(tmp_path, is_started, status, jobs):
-    with EndsWhenAwaited() as load:
-        if is_started:
-            load.start()
-        launcher = Watching(load, Check(name="ddp", status=status))
-        suite = RecipeSuite("nlp", launcher, Job(IMAGE, ["recipes", "certify"], 60), tmp_path)
-        run = suite.run([], upload=load)
+@pytest.mark.parametrize("status", ["passed", "failed"])
+def test_speed_runs_once_and_first_and_its_verdict_counts(tmp_path, status):
+    suite = (launcher := Watching(Check(name="speed", status=status))).suite(tmp_path)
 
-    assert launcher.jobs == jobs
-    assert [check.name for check in run.checks].count("speed") == len(jobs) - 1
+    run = suite.run([], speed=suite.run_speed())
+
+    assert launcher.events == [WAIT, SPEED, REST]
+    assert [check.status for check in run.checks if check.name == "speed"] == [status]
     assert not run.partial
+
+
+def test_a_whole_suite_waits_for_another_images_upload(tmp_path):
+    (launcher := Watching(None)).suite(tmp_path).run([])
+
+    assert launcher.events == [WAIT, (None, [])]
+
+
+def test_a_missed_floor_is_measured_again_only_on_an_idle_machine(tmp_path):
+    launcher = Watching(Check(name="speed", status="passed", device="cpu"))
+    suite = launcher.suite(tmp_path, [Floor(figure="train_tokens_per_s", at_least=1)])
+
+    suite.run([], speed=suite.run_speed())
+
+    assert launcher.events[:5] == [WAIT, SPEED, REST, WAIT, SPEED]

@@ -1,7 +1,7 @@
 """Certifies an image on this machine's engine: the team's own jobs, image checks, then recipes."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -45,23 +45,17 @@ class Certifier:
     built: BuiltImage
     gpu_count: int | None = None
     """How many GPUs to test on. None means all that this machine may use."""
+    upload: Callable[[], None] | None = None
+    """An upload to begin in `background`, once the speeds that are judged have been measured."""
+    background: Background = field(default_factory=Background)
 
     def certify(
-        self,
-        only: Sequence[str],
-        launcher: Launcher,
-        history: History,
-        upload: Background,
-        *,
-        force: bool,
+        self, only: Sequence[str], launcher: Launcher, history: History, *, force: bool
     ) -> list[Results]:
-        """Run what has not passed yet for this content, these checks and these GPUs.
-
-        `upload` is started once the team's own jobs have been measured.
-        """
+        """Run what has not passed yet for this content, these checks and these GPUs."""
         trains = not (only and all(map(is_image_check, only)))
         if self._gpus and trains and not self._can_use_gpus(launcher):  # before any long work
-            return replace(self, gpu_count=0).certify(only, launcher, history, upload, force=force)
+            return replace(self, gpu_count=0).certify(only, launcher, history, force=force)
         variant = self.built.plan.variant
         done, elsewhere = self._stored(["image", "recipes"], only, force)
         checks = [name for name in only if is_image_check(name)]
@@ -73,23 +67,27 @@ class Certifier:
 
         rules = self.spec, variant.waivers, self.bare_base, history, local_sources(variant)
         suite = RecipeSuite(str(variant), launcher, self._job, variant.output.folder, *rules)
+        suite = replace(suite, wait_until_idle=self.background.wait)
         # The team's own jobs come first: they are what it most wants to hear of.
         own = suite.run_own(names) if trains and "recipes" not in done else None
+        speed = None
         # Without the hardware for the spec's level, no push will follow.
-        if own and not own.failures and (variant.certify == "cpu" or self._gpus):
-            upload.start()
+        if self.upload and own and not own.failures and (variant.certify == "cpu" or self._gpus):
+            speed = suite.run_speed()
+            self.background.start(self.upload)
         if "image" not in done and (checks or not only) and not (own and own.failures):
             keep(self._image_checks(checks, history))
         # GPU minutes are not spent on an image that has already failed.
         if own and not ("image" in done and done["image"].failures):
-            run = suite.run(names, own, upload)
+            run = suite.run(names, own, speed)
             keep(self._of_recipes(run, has_image_results="image" in done))
         return sorted([*done.values(), *elsewhere], key=lambda each: each.suite)
 
-    def check_image(self, upload: Background, *, force: bool) -> Results:
+    def check_image(self, *, force: bool) -> Results:
         variant, (done, _) = self.built.plan.variant, self._stored(["image"], (), force)
         if "image" not in done:
-            upload.start()
+            if self.upload:
+                self.background.start(self.upload)
             done["image"] = self._image_checks((), tuple)
             add_to(variant.output.results, str(variant), [done["image"]])
         return done["image"]

@@ -30,7 +30,6 @@ from torchkiln.formats.checks import (
 )
 from torchkiln.formats.image import ImageConfig
 from torchkiln.formats.results import Check, Results, SpecFacts, SpeedRules, Waiver, Workload
-from torchkiln.jobs import Background
 from torchkiln.launch.job import Job
 from torchkiln.launch.launcher import Launcher
 from torchkiln.processes import Outcome
@@ -64,6 +63,8 @@ class RecipeSuite:
     """A function that returns the image that has the recipes and none of the steps."""
     history: History = tuple
     sources: Sources = field(default_factory=Sources)
+    wait_until_idle: Callable[[], None] = lambda: None
+    """Waits for the run's other work, under which no speed that a gate judges may be measured."""
 
     def run_own(self, only: Sequence[str]) -> SuiteRun:
         """Run the workloads and the workspace's recipes, and judge their metrics."""
@@ -79,30 +80,30 @@ class RecipeSuite:
         last_release = last_release_in(self.history()) if run.failures else None
         return run.model_copy(update={"partial": bool(only), "last_release": last_release})
 
-    def run(
-        self, only: Sequence[str], own: SuiteRun | None = None, upload: Background | None = None
-    ) -> SuiteRun:
-        """Run all, or what `only` names. `own` is the result of `run_own`, if that has run.
+    def run_speed(self) -> SuiteRun:
+        """Run the `speed` recipe alone, before other work begins on this machine."""
+        self.wait_until_idle()
+        title = f"Measuring the speed of {self.image_name}"
+        return self._launch(title, self.job, [SPEED_RECIPE], "speed.log")
 
-        `speed` waits for the end of `upload`, since later releases are compared with that figure.
-        A floor that is missed during the upload is measured again after it.
-        """
+    def run(
+        self, only: Sequence[str], own: SuiteRun | None = None, speed: SuiteRun | None = None
+    ) -> SuiteRun:
+        """Run all, or what `only` names. `own` and `speed` are the parts that have run already."""
         own = own or self.run_own(only)
         names = [name for name in self._chosen(only) if name not in self._own]
         if own.failures or (only and not names):
             return own
-        speed_waits = bool(upload and upload.is_running and not only)
-        elsewhere = " ".join([*self._own_recipes, *([SPEED_RECIPE] if speed_waits else [])])
-        env = {"KILN_RECIPES_ALREADY_RUN": elsewhere} if elsewhere else {}
+        if not speed:
+            self.wait_until_idle()
+        already_run = " ".join([*self._own_recipes, *([SPEED_RECIPE] if speed else [])])
+        env = {"KILN_RECIPES_ALREADY_RUN": already_run} if already_run else {}
         job = replace(self.job, env={**self.job.env, **env})
         results = self._launch(f"Training in {self.image_name}", job, names, "recipes.log")
         # The recipes of an older image run the workspace's a second time.
         first = {check.name for check in own.checks if not check.workload}
         results = _with_checks(results, [c for c in results.checks if c.name not in first])
-        results = self._mark_inherited(results)
-        if upload and speed_waits and not results.failures:
-            upload.wait()
-            results = self._with_speed(results)
+        results = self._mark_inherited(_joined(results, speed) if speed else results)
         results = _with_checks(results, [*own.checks, *results.checks])
         if not results.failures and (not only or ANY_USER_CHECK in only):
             results = self._try_another_user(results)
@@ -136,14 +137,6 @@ class RecipeSuite:
     def _own(self) -> list[str]:
         return [*self._workloads, *self._own_recipes]
 
-    def _with_speed(self, results: SuiteRun) -> SuiteRun:
-        title = f"Measuring the speed of {self.image_name}"
-        timed = self._mark_inherited(self._launch(title, self.job, [SPEED_RECIPE], "speed.log"))
-        seconds = results.seconds + timed.seconds
-        return results.model_copy(
-            update={"checks": [*results.checks, *timed.checks], "seconds": seconds}
-        )
-
     def _chosen(self, only: Sequence[str]) -> list[str]:
         """The workloads and recipes that the names stand for, since a gate needs some to run."""
         behind = {
@@ -161,6 +154,8 @@ class RecipeSuite:
 
     def _measure(self, release: Baseline | None, names: Sequence[str]) -> SuiteRun:
         """Run these workloads and recipes in an earlier release, or in the image itself."""
+        if names:
+            self.wait_until_idle()
         stopwatch, job, place, suffix = Stopwatch(), self.job, self.image_name, ""
         if release:
             self.launcher.provide(Reference.parse(release.image), release.platform)
@@ -228,6 +223,13 @@ class RecipeSuite:
 
 def _with_checks(run: SuiteRun, checks: list[Check]) -> SuiteRun:
     return run.model_copy(update={"checks": checks})
+
+
+def _joined(run: SuiteRun, part: SuiteRun) -> SuiteRun:
+    """A run with the checks of another job. A fault that stopped both jobs is listed once."""
+    listed = {check.name for check in run.failures}
+    checks = [*run.checks, *(check for check in part.checks if check.name not in listed)]
+    return run.model_copy(update={"checks": checks, "seconds": run.seconds + part.seconds})
 
 
 def recipes_job(image: str, config: ImageConfig, seconds: int, **shape: Any) -> Job:

@@ -46,10 +46,11 @@ def stage_all(run: Run, force: bool, show: Show) -> dict[Variant, Reference]:
 
     def check(variant: Variant) -> ImageResults:
         built = require_built(services, variant, since="build")
-        with base_upload(services, built) as upload:
-            results = Certifier(services.site, built).check_image(upload, force=force)
-            conclude(str(variant), [results], variant.output.results, show, needs_level=False)
-            return require_image_checks(str(variant), ImageResults.latest([results]))
+        upload = base_upload(services, built)
+        certifier = Certifier(services.site, built, upload=upload, background=services.background)
+        results = certifier.check_image(force=force)
+        conclude(str(variant), [results], variant.output.results, show, needs_level=False)
+        return require_image_checks(str(variant), ImageResults.latest([results]))
 
     image_results = run.each(variants, check)
     return run.each(
@@ -61,7 +62,10 @@ def upload_built(
     services: Services, built: BuiltImage, repository: Repository, report: Callable[[str], None]
 ) -> RemoteImage:
     engine, variant = services.site.engine, built.plan.variant.name
+    if not engine.records_pulls:  # only Docker's classic store joins two uploads of one layer
+        services.background.wait()
     image = push_candidate(engine, repository, built.image, built.config, variant, report)
+    services.background.wait()
     share_base(services, built, repository, report)
     share_wheels(services, built, repository, report)
     return image

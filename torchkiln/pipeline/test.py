@@ -29,7 +29,6 @@ from torchkiln.formats.results import Check, Results
 from torchkiln.gpu.nvidia_smi import usable_gpus
 from torchkiln.hashing import hex_of
 from torchkiln.inside.probing import read_inventory
-from torchkiln.jobs import Background
 from torchkiln.launch.job import UNKNOWN_USER, Job
 from torchkiln.launch.kinds import kind_named
 from torchkiln.launch.launcher import Launcher
@@ -112,16 +111,18 @@ def _certify_built(
     services: Services, options: CertifyOptions, show: Show, variant: Variant, *, will_upload: bool
 ) -> None:
     built, only = require_built(services, variant, since="build"), options.only
-    certifier = Certifier(services.site, built, options.gpus_per_node)
+    upload = base_upload(services, built) if will_upload else None
+    certifier = Certifier(services.site, built, options.gpus_per_node, upload, services.background)
     launcher, history = services.launcher(options.on), cache(partial(_history, services, built))
-    with base_upload(services, built) if will_upload else Background() as upload:
-        results = certifier.certify(only, launcher, history, upload, force=options.force)
-        if options.out:  # as a copy, since `push` reads those in build/
-            folder = Output(options.out / variant.image / variant.name).results
-            if options.force:
-                drop_unreadable(folder)
-            add_to(folder, str(variant), results)
-        conclude(str(variant), results, variant.output.results, show, only, needs_level=not only)
+    results = certifier.certify(only, launcher, history, force=options.force)
+    if upload and any(each.failures for each in results):
+        services.background.stop()
+    if options.out:  # as a copy, since `push` reads those in build/
+        folder = Output(options.out / variant.image / variant.name).results
+        if options.force:
+            drop_unreadable(folder)
+        add_to(folder, str(variant), results)
+    conclude(str(variant), results, variant.output.results, show, only, needs_level=not only)
 
 
 def _history(services: Services, built: BuiltImage) -> list[Baseline]:

@@ -1,5 +1,6 @@
 """Uploads a large base while its image is tested, since the first push is mostly the base."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
@@ -10,7 +11,6 @@ from torchkiln.certify.records import BuiltImage
 from torchkiln.engine import Engine
 from torchkiln.errors import KilnError
 from torchkiln.formats.image import OWN_VARIABLES
-from torchkiln.jobs import Background
 from torchkiln.registry import Denied, Repository
 from torchkiln.releases.tags import base_tag
 from torchkiln.run.references import repository_for
@@ -22,23 +22,23 @@ LARGE_BYTES = 2 * 10**9
 _KINDS = ("registry", "cpu", "cuda")
 
 
-def base_upload(services: Services, built: BuiltImage) -> Background:
-    """The upload of the image's base, not yet started. For most bases it does nothing."""
+def base_upload(services: Services, built: BuiltImage) -> Callable[[], None] | None:
+    """A function that uploads the image's base. None if that is needless, or has to wait."""
     pin, variant, engine = built.plan.base, built.plan.variant, services.site.engine
     if not (pin and pin.kind in _KINDS):
-        return Background()
+        return None
     image = base_image(variant, pin, services.settings)
     if not (config := engine.config(image)) or engine.size(image) < LARGE_BYTES:
-        return Background()
+        return None
     if any(name in config.env for name in OWN_VARIABLES):
-        return Background()  # an image of ours may have been revoked, which the gate finds out
+        return None  # an image of ours may have been revoked, which the gate finds out
     if has_secret_in_metadata(engine, base := Base(image, config)):
-        return Background()
+        return None
     repository = repository_for(services, variant.image)
     with suppress(Denied):  # Quay and others deny access to a repository that does not exist
         if repository.manifest(base_tag(base.config.content_id)):
-            return Background()
-    return Background(partial(_upload, engine, base, repository, str(variant)))
+            return None
+    return partial(_upload, engine, base, repository, str(variant))
 
 
 def _upload(engine: Engine, base: Base, repository: Repository, name: str) -> None:

@@ -6,13 +6,14 @@ import fcntl
 import platform
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
 from torchkiln import terminal
 from torchkiln.errors import Unavailable
+from torchkiln.jobs import Background
 from torchkiln.launch.site import Host
 from torchkiln.paths import Home
 from torchkiln.reference import Reference
@@ -71,6 +72,7 @@ class Services:
 
     root: Path
     """The workspace's folder."""
+    background: Background = field(default_factory=Background)
     overrides: Sequence[str] = ()
     """Settings for this run alone, each as KEY=VALUE."""
 

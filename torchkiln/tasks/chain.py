@@ -148,6 +148,7 @@ def _running(calls: Sequence[tuple[Task[Any], Flags]]) -> Iterator[Run]:
         raise Exit("Interrupted.", code=_INTERRUPTED) from None
     finally:
         _current.reset(token)
+        run.services.background.stop()
     if run.failures:  # each was shown in full when it happened
         terminal.say(f"Failed: {', '.join(run.failures)}", "bold red")
         raise Exit(code=max(failure.exit_status for failure in run.failures.values()))

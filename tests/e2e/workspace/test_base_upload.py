@@ -31,7 +31,7 @@ def kiln(kiln, monkeypatch):
 def slow_checks(monkeypatch):
     """The checks outlast the upload."""
     start = Background.start
-    monkeypatch.setattr(Background, "start", lambda self: (start(self), self.wait()))
+    monkeypatch.setattr(Background, "start", lambda self, work: (start(self, work), self.wait()))
 
 
 def write_spec(kiln, name, base, *steps):
@@ -94,7 +94,7 @@ def test_a_failed_check_does_not_wait_for_the_upload(
     write_spec(kiln, own_name, small_base, LEAK)
     asked, released = threading.Event(), threading.Event()
     start = Background.start
-    monkeypatch.setattr(Background, "start", lambda self: (start(self), asked.wait(60)))
+    monkeypatch.setattr(Background, "start", lambda self, work: (start(self, work), asked.wait(60)))
 
     def stall(request):
         if "/blobs/" in request.path and request.headers["User-Agent"].startswith("docker/"):
