@@ -72,9 +72,9 @@ class Services:
 
     root: Path
     """The workspace's folder."""
-    background: Background = field(default_factory=Background)
     overrides: Sequence[str] = ()
     """Settings for this run alone, each as KEY=VALUE."""
+    background: Background = field(default_factory=Background)
 
     @cached_property
     def settings(self) -> Settings:
