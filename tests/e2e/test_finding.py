@@ -10,10 +10,13 @@ from datetime import date, timedelta
 import pytest
 
 from tests.support.keys import offline_signing
-from tests.support.proxy import proxy_before
+from tests.support.proxy import behind, proxy_before
 from tests.support.repositories import withdraw
 from tests.support.shelf import shelve
 from tests.support.workspace import PROGRAMS
+from torchkiln.errors import Unavailable
+from torchkiln.registry import connection
+from torchkiln.releases.state import RepositoryState
 from torchkiln.releases.tags import withdrawal_tag
 from torchkiln.signing.cosign import SigningKey
 
@@ -260,6 +263,29 @@ def test_a_release_that_cannot_be_read_stops_only_what_needs_it(kiln, watched):
 
     assert app.manifest("cpu").digest == digests[1]
     assert "HTTP 403" in kiln("catalog", "--image=app", status=1).err
+
+
+@pytest.mark.parametrize("faults", [1, 2])
+def test_a_fault_while_reading_ahead_is_not_taken_for_an_answer(watched, monkeypatch, faults):
+    def habit(request):
+        if request.path.endswith(withdrawal_tag("revoked", digests[2])) and left:
+            return left.pop()
+        return None
+
+    app, digests, proxy = watched
+    withdraw(app, "revoked", digests[2], "leaks a token")
+    monkeypatch.setattr(connection, "PAUSES", ())
+    releases = RepositoryState(behind(proxy, app)).releases()
+    assert next(releases).is_good
+    left, proxy.habit = [(500, {}, b"")] * faults, habit
+
+    assert next(releases).is_good
+    if faults == 1:
+        assert next(releases).revoked
+    else:
+        with pytest.raises(Unavailable):
+            next(releases)
+    assert not left
 
 
 def test_what_was_fetched_ahead_hides_no_later_write(watched):

@@ -104,6 +104,8 @@ def lose_patience_at_the_stall(proxy, repository, monkeypatch):
 def test_each_request_of_a_release_broken_in_turn(app, registry, monkeypatch, fault, retries):
     """With retries the push heals itself. Without, it dies at that request and is run again."""
     monkeypatch.setattr(connection, "PAUSES", (0, 0, 0) if retries else ())
+    if not retries:  # A request that only reads ahead may fail without harm, so none is made.
+        monkeypatch.setattr("torchkiln.registry.store._MAX_BATCH", 1)
     with proxy_before(registry) as proxy:
         proxy.longest_stall, proxied = PATIENCE, behind(proxy, app)
         history(proxied, 0)
