@@ -48,8 +48,22 @@ def test_a_write_whose_failure_is_raised_again_is_named(tmp_path):
         "try: os.mkdir(HERE + '/a')\n except OSError: pass",
         "if DEBUG: open(HERE + '/log', 'a')",
         "open(HERE + '/table.py', 'w')\nif __name__ == '__main__': f('')",
-        "open(HERE + '/new_model.py', 'w')\nfrom argparse import ArgumentParser",
     ],
 )
 def test_what_a_job_survives_is_not(tmp_path, body):
     assert found(tmp_path, body) == []
+
+
+@pytest.mark.parametrize(
+    ("folder", "module", "is_named"),
+    [
+        ("commands", "argparse", False),
+        ("cli", "typer", False),
+        ("models", "argparse", True),
+        ("commands", "json", True),
+    ],
+)
+def test_only_a_subcommand_may_write(tmp_path, folder, module, is_named):
+    (tmp_path / folder).mkdir()
+    body = f"open(HERE + '/new_model.py', 'w')\nimport {module}"
+    assert bool(found(tmp_path / folder, body)) is is_named

@@ -8,9 +8,7 @@ from torchkiln.formats.results import Packages
 from torchkiln.formats.withdrawal import Content, Withdrawal
 from torchkiln.reference import Reference
 from torchkiln.registry import Blob, RemoteImage
-from torchkiln.releases.content import (
-    content_of,
-)
+from torchkiln.releases.content import content_of
 from torchkiln.releases.tags import ReleaseTag
 from torchkiln.signing.attestations import Evidence
 

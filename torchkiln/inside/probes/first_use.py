@@ -68,8 +68,12 @@ def is_for_a_script(node: ast.AST) -> bool:
     )
 
 
-def is_for_a_command(node: ast.AST) -> bool:
-    """Whether a statement imports a parser of command lines, as a subcommand's file does."""
+def is_a_command(file: Path, module: ast.Module) -> bool:
+    """Whether a file is a subcommand. Training code imports argparse too, for its options."""
+    return file.parent.name in ("cli", "commands") and any(map(imports_a_parser, module.body))
+
+
+def imports_a_parser(node: ast.AST) -> bool:
     match node:
         case ast.Import(names=[ast.alias(name=name), *_]) | ast.ImportFrom(module=name, level=0):
             return name in ("argparse", "click", "typer")
@@ -181,7 +185,7 @@ def changes_in(file: Path) -> Iterator[tuple[int, str]]:
             return
         module = ast.parse(source)
         # Maintainers keep scripts in their packages, which generate its tables and its docs.
-        is_a_script = any(is_for_a_script(n) or is_for_a_command(n) for n in module.body)
+        is_a_script = any(map(is_for_a_script, module.body)) or is_a_command(file, module)
         for call, values, may_fail in calls(module, {}):
             if builder := builder_of(call, values):
                 if not (builder == "`make`" and is_up_to_date(file.parent)):
