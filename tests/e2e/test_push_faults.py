@@ -78,16 +78,19 @@ def assert_sound(repository, before=None):
 def lose_patience_at_the_stall(proxy, repository, monkeypatch):
     """Only the request that stalls gets a short time-out, so a busy machine trips no other."""
     session = repository._connection._session
-    send = session.send
+    send, turn = session.send, threading.RLock()
 
     def send_in_time(request, **options):
         breaker = proxy.habit
-        if breaker.fault is not stall or breaker.seen != breaker.index:
+        if breaker.fault is not stall:
             return send(request, **options)
-        try:
-            return send(request, **options | {"timeout": (PATIENCE, 0.05)})
-        finally:
-            assert breaker.struck.wait(PATIENCE)
+        with turn:  # Requests that overtook each other would swap their time-outs.
+            if breaker.seen != breaker.index:
+                return send(request, **options)
+            try:
+                return send(request, **options | {"timeout": (PATIENCE, 0.05)})
+            finally:
+                assert breaker.struck.wait(PATIENCE)
 
     monkeypatch.setattr(session, "send", send_in_time)
 
