@@ -261,7 +261,12 @@ def test_clean_images_raise_no_alarm_in_ten_runs(new_kiln, shipped, mirror):
     specs += [("pytorch", f"base: '{base}'") for base in bases]
     with ThreadPoolExecutor(2) as pool:
         runs = [run for ten in pool.map(ten_runs, *zip(*specs, strict=True)) for run in ten]
-    checks = [(name, check["status"]) for run in runs for name, check in run.items()]
-    others = {each for each in checks if each[1] not in ("passed", "inherited")}
-    assert others == {("libraries-train", "not-run")}  # the stand-ins have none of them
+    good = ("passed", "inherited")
+    others = [
+        {name: check["status"] for name, check in run.items() if check["status"] not in good}
+        for run in runs
+    ]
+    # The cpu base has no CUDA, and the stand-ins have none of the libraries.
+    assert others[:10] == [{"packages-import-with-a-gpu": "not-run"}] * 10
+    assert others[10:] == [{"libraries-train": "not-run"}] * 10 * len(bases)
     assert all("baseline" in run[SPEED_GATE]["figures"] for run in runs)
