@@ -1,3 +1,5 @@
+"""Fixtures of the recipes, with nothing of torchkiln: the older torches run them without it."""
+
 import json
 import os
 import random
@@ -9,8 +11,6 @@ import time
 from pathlib import Path
 
 import pytest
-
-from tests.support.released import first_release, last_release  # noqa: F401
 
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent

@@ -19,6 +19,7 @@ import torch
 import recipes
 from tests.recipes.test_export import TEMPLATE, qwen3_5
 from tests.recipes.test_fine_tuning_jobs import weights_in
+from tests.support.released import FIRST_RELEASE, LAST_RELEASE, check_out
 
 ROOT = Path(__file__).parents[2]
 
@@ -156,9 +157,9 @@ def test_recipes_keep_their_names(cli):
 
 
 @pytest.fixture(scope="module")
-def pinned(last_release):
+def pinned(tmp_path_factory):
     """People have copied the release's built-in recipes, and started runs with its trainer."""
-    return last_release.folder / "recipes"
+    return check_out(LAST_RELEASE, tmp_path_factory.mktemp("release")).folder / "recipes"
 
 
 def test_copied_recipes_import_and_their_calls_fit(pinned):
@@ -219,10 +220,10 @@ def test_copied_recipes_pass_on_todays_package(pinned, tmp_path):
     ("model", "task"), [("gpt2", "causal-lm"), ("bert", "masked-lm"), ("bert", "classification")]
 )
 def test_a_run_of_the_first_release_resumes_and_repeats_to_the_same_losses(
-    cli, first_release, tiny, reviews, tmp_path, model, task
+    cli, tmp_path_factory, tiny, reviews, tmp_path, model, task
 ):
     """Its data is what today's runs read differently: Markdown, end tokens, a label of -1."""
-    package = first_release.folder / "recipes"
+    package = check_out(FIRST_RELEASE, tmp_path_factory.mktemp("release")).folder / "recipes"
     texts = [line.split(",")[0] for line in reviews.read_text().splitlines()[1:]]
     data = tmp_path / ("data.csv" if task == "classification" else "data.md")
     rows = (
