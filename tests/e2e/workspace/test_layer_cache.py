@@ -13,6 +13,7 @@ from tests.support.workspace import PROGRAMS
 from torchkiln.engine import Engine
 from torchkiln.machine.local_registry import LocalRegistry
 from torchkiln.machine.private_engine import PrivateEngine
+from torchkiln.reference import Reference
 from torchkiln.spec.settings import load_settings
 
 # In a network of its own: an engine without a bridge deletes another engine's docker0.
@@ -64,8 +65,10 @@ def test_the_layers_and_a_base_that_was_built_come_from_the_registry(
 ):
     prefix, child = f"{own_registry.start(first_port=0)}/team", f"{own_name}-child"
     kiln.env |= {"TORCHKILN_REGISTRY": prefix, "TORCHKILN_BUILD_CACHE": prefix}
+    # A Dockerfile is judged against its FROM image, so the runners have to reach that too.
+    engine.push(small_base, start := Reference.parse(f"{prefix}/small:1"), print)
     kiln.write(
-        f"images/{own_name}/Dockerfile", f"FROM {small_base}\nRUN {DIFFERENT_EACH_TIME} /{own_name}"
+        f"images/{own_name}/Dockerfile", f"FROM {start}\nRUN {DIFFERENT_EACH_TIME} /{own_name}"
     )
     steps = f"[pip: ['tiny @ {server.url_of(server.wheel('tiny', '1.0'))}'], run: {DIFFERENT_EACH_TIME} /parent]"
     kiln.spec(f"dockerfile: Dockerfile\ncertify: cpu\nsteps: {steps}", own_name)
