@@ -11,6 +11,7 @@ from pathlib import Path
 
 from benchmarks.figures import Figure, Target, interleaved
 from benchmarks.lab import Lab, Observed
+from tests.support.advisories import advisory, affects, listing, path_with_scanner, write_database
 from tests.support.packages import commit, serve_index, write_files
 from tests.support.proxy import proxy_before
 from tests.support.shelf import shelve
@@ -87,27 +88,37 @@ def packages(lab: Lab, repeats: int) -> list[Figure]:
 def history(lab: Lab, repeats: int) -> list[Figure]:
     root, reasons = lab.workspace("history"), itertools.count()
     for count in RELEASES:
-        repository = lab.repository(f"history-{count}")
+        repository = lab.repository(lab.name(f"history-{count}"))
         for days in range(count):
             day = date(2025, 1, 1) + timedelta(days)
-            shelve(repository, "cpu", day, python=PACKAGES, env={"DAY": day})
+            shelve(repository, "cpu", day, packages=listing(PACKAGES), env={"DAY": day})
+    write_database(root / "osv", advisory("FIXED", affects("package-0", "0.9")))
     host, prefix = lab.registry.split("/")
     with proxy_before(host, lambda request: time.sleep(DELAY_SECONDS)) as proxy:
-        env = {"TORCHKILN_REGISTRY": f"{proxy.host}/{prefix}"}
+        env = lab.docker_env | {"TORCHKILN_REGISTRY": f"{proxy.host}/{prefix}"}
+        env["PATH"] = path_with_scanner()
 
         def task(line: str) -> Callable[[int], Observed]:
             def measure(count: int) -> Observed:
-                words = line.format(image=f"history-{count}", serial=next(reasons)).split()
-                return lab.invoke(root, *words, env=env)
+                words = line.format(image=lab.name(f"history-{count}"), serial=next(reasons))
+                return lab.invoke(root, *words.split(), env=env)
 
             return measure
+
+        def push(count: int) -> Observed:
+            spec = f"base: cpu\ncertify: cpu\nvariants: [cpu]\nsteps: [run: touch /{uuid.uuid4()}]"
+            write_files(root / "images" / lab.name(f"history-{count}"), {"image.yaml": spec})
+            task("build test stage --image={image}")(count)  # The layers are not timed.
+            return task("push --image={image}")(count)
 
         works = {
             "`verify`": task("verify {image}:cpu"),
             "`show`": task("show {image}:cpu"),
             "`report`": task("report --ref={image}:cpu"),
             "`mirror --current`": task("mirror --current --image={image} --to=./copy-{serial}"),
+            "`audit`": task("audit --database=osv --image={image}"),
             "`prune --dry-run`": task("prune --dry-run --keep=5 --image={image}"),
+            "`push`": push,
             "`rollback`": task("rollback --image={image}:cpu --reason={serial}"),
             "`revoke`": task("revoke {image}:cpu --reason={serial}"),
         }
