@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -102,13 +103,17 @@ def _change(bump: Bump) -> str | None:
 
 
 def _find_bumps(run: Run, to: str | None) -> list[Bump]:
+    @cache
+    def tags_of(repository: str) -> list[str]:
+        return run.services.repository(Reference.parse(repository)).tags()
+
     bumps = []
     for variant in dict.fromkeys(each.lineage[0] for each in run.named_or_all()):
         if (present := _release(variant)) and not _has_newer_sibling(
             run.workspace, variant, present
         ):
             base = Reference.parse(variant.base).through(run.services.settings.mirrors)
-            newer = present.successors(run.services.repository(base).tags())
+            newer = present.successors(tags_of(base.name))
             allowed = [each for each in newer if to in (None, each.version, str(each))]
             bumps.append(Bump(variant, present, newer, allowed[-1] if allowed else None))
     if to and not any(bump.chosen for bump in bumps):
