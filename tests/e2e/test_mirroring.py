@@ -2,17 +2,19 @@
 
 import itertools
 import os
+import time
 import tracemalloc
 
 import pytest
 
-from tests.support.proxy import proxy_before
+from tests.support.proxy import behind, proxy_before
 from tests.support.repositories import named_by, releases
 from tests.support.tiny_images import history, mirror, push, snapshot, tiny_image, tiny_root
 from torchkiln.errors import Failed
 from torchkiln.hashing import hex_of
 from torchkiln.reference import Reference
 from torchkiln.registry import Layout, Repository
+from torchkiln.releases import mirror as mirroring
 from torchkiln.releases.revoke import revoke
 from torchkiln.releases.rollback import roll_back
 from torchkiln.releases.verify import verify
@@ -131,6 +133,32 @@ def test_a_copy_cut_short_at_any_tag_is_safe_and_can_be_finished(app, usb, regis
             proxy.habit = lambda request: None
             mirror(usb, there)
             assert snapshot(there) == snapshot(usb)
+
+
+def test_a_release_that_is_revoked_while_its_layer_moves_arrives_revoked(
+    app, usb, registry, monkeypatch
+):
+    slow = push(app, image := tiny_image(app, root=os.urandom(2_000_000)))
+    layer = image.manifest.data["layers"][0]["digest"]
+    monkeypatch.setattr(mirroring, "_FRESH_SECONDS", 0.5)
+
+    def revoke_meanwhile(request):
+        if request.path.endswith(layer):
+            revoke(app, slow.reference, "CVE-1", None)
+            time.sleep(0.5)
+
+    with proxy_before(registry, revoke_meanwhile) as proxy:
+        mirror(behind(proxy, app), usb)
+    assert [each.revoked.reason for each in releases(usb)] == ["CVE-1"]
+
+
+@pytest.mark.parametrize("fresh_seconds", [0, 30])
+def test_more_releases_than_are_read_ahead(app, kiln, repository_of, monkeypatch, fresh_seconds):
+    history(app, 0, 1, 2, 3, 4)
+    monkeypatch.setattr(mirroring, "_FRESH_SECONDS", fresh_seconds)
+    monkeypatch.setattr(mirroring, "_READ_AHEAD", 2)
+    assert len(mirror(app, there := repository_of(kiln, "there")).releases) == 5
+    assert snapshot(there) == snapshot(app)
 
 
 def test_memory_does_not_grow_with_a_layer(kiln, app, usb, repository_of):

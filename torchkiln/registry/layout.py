@@ -87,7 +87,8 @@ class Layout(Store):
     def _write_index(self, entries: list[dict[str, Any]]) -> None:
         index = {"schemaVersion": 2, "mediaType": OCI_INDEX, "manifests": entries}
         write_atomically(self.folder / "oci-layout", '{"imageLayoutVersion": "1.0.0"}\n')
-        write_atomically(self._index, json.dumps(index, indent=2) + "\n")
+        # Each tag rewrites this file, and with an indent Python encodes it several times slower.
+        write_atomically(self._index, json.dumps(index) + "\n")
 
     def _path(self, digest: str) -> Path:
         return self.folder / "blobs/sha256" / hex_of(digest)

@@ -56,6 +56,7 @@ class Repository(Store):
         # These are None unless the repository may be asked each thing only once.
         self._answers: dict[str, Manifest | None] | None = None
         self._blobs: dict[str, bytes] | None = None
+        self._referrers: dict[str, list[dict[str, Any]] | None] | None = None
         self._insecure, self._ca_bundle, self._mirrors = insecure, ca_bundle, mirrors or {}
 
     def related(self, name: str) -> "Repository":
@@ -131,25 +132,23 @@ class Repository(Store):
             with suppress(KilnError):  # no fault is kept, so the real reader meets it too
                 fetch(item)
 
-        before = self._answers, self._blobs
+        before = self._answers, self._blobs, self._referrers
         self._answers = {} if self._answers is None else self._answers
         self._blobs = {} if self._blobs is None else self._blobs
+        self._referrers = {} if self._referrers is None else self._referrers
         try:
             if len(items) > 1:
                 map_in_parallel(attempt, items, PARALLEL_REQUESTS)
             yield
         finally:
-            self._answers, self._blobs = before
+            self._answers, self._blobs, self._referrers = before
 
     def referrers(self, digest: str) -> list[dict[str, Any]] | None:
-        found: list[dict[str, Any]] = []
-        path = f"{self._path}/referrers/{digest}"
-        for response in self._connection.pages(path, tolerated=_NO_REFERRERS_API):
-            if not (response.ok and response.headers.get("Content-Type", "").startswith(OCI_INDEX)):
-                return None
-            with self.well_formed("list of referrers"):
-                found += response.json().get("manifests") or []
-        return found
+        if (referrers := self._referrers) is None:
+            return self._referrers_now(digest)
+        if digest not in referrers:
+            referrers[digest] = self._referrers_now(digest)
+        return referrers[digest]
 
     def delete(self, digest: str, tags: Collection[str] = ()) -> None:
         """Delete a digest and its tags.
@@ -247,6 +246,16 @@ class Repository(Store):
             return self._download(version)
         digest = self.digest(version)
         return (self._seen.get(digest) or self._download(version)) if digest else None
+
+    def _referrers_now(self, digest: str) -> list[dict[str, Any]] | None:
+        found: list[dict[str, Any]] = []
+        path = f"{self._path}/referrers/{digest}"
+        for response in self._connection.pages(path, tolerated=_NO_REFERRERS_API):
+            if not (response.ok and response.headers.get("Content-Type", "").startswith(OCI_INDEX)):
+                return None
+            with self.well_formed("list of referrers"):
+                found += response.json().get("manifests") or []
+        return found
 
     def _ask_for(self, method: str, version: str) -> requests.Response:
         path, accept = f"{self._path}/manifests/{version}", {"Accept": ", ".join(_ACCEPTED)}

@@ -5,19 +5,27 @@ cut short, no release is there without its certificate, or without its revocatio
 withdrawals stay in force, and its aliases follow from both sites' records.
 """
 
+import math
+import time
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import islice
 
-from torchkiln.errors import Failed, KilnError
+from torchkiln.errors import Failed, KilnError, Unavailable
 from torchkiln.formats.withdrawal import Withdrawal
-from torchkiln.registry import Denied, Store
+from torchkiln.registry import Denied, Manifest, Store
 from torchkiln.registry.copying import Copier
 from torchkiln.releases import tags
 from torchkiln.releases.aliases import leave_revoked, settle
-from torchkiln.releases.found import Release, Verified
+from torchkiln.releases.found import RankedTag, Release, Verified
 from torchkiln.releases.state import RepositoryState
 from torchkiln.releases.withdrawals import StoredWithdrawal, new_withdrawal
-from torchkiln.signing.attestations import copy_attestations, remove_signatures
+from torchkiln.signing.attestations import copy_attestations, fetch_attestations, remove_signatures
 from torchkiln.signing.cosign import PublicKey
+
+_READ_AHEAD = 32
+_FRESH_SECONDS = 30
 
 
 @dataclass
@@ -61,15 +69,7 @@ class Mirror:
             needed = {tag for alias in self._aliases for tag in self._behind(alias)}
             chosen = [each for each in chosen if each.tag in needed]
         self._copy_withdrawals()
-        # Each is judged only when its turn comes, since the copies before it may take hours.
-        ranked = self._source.ranked(among={each.tag for each in chosen})
-        for release in map(self._source.judge, ranked):
-            tag = release.reference.version
-            if release.verified:
-                self._copy_release(release, release.verified)
-                self.unread |= release.verified.unread
-            elif not release.revoked:
-                self._result.left_out[tag] = str(release.problem and release.problem.cause)
+        self._copy_releases(self._source.ranked(among={each.tag for each in chosen}))
         if aliases and (chosen or self._was_there):
             self._settle_aliases(variants)
         self._remove_revoked_signatures()
@@ -136,20 +136,70 @@ class Mirror:
         elif all(each.manifest != stored.manifest for each in target.withdrawals.under(tag)):
             target.lift([stored], f"{source.store.reference} had moved its alias back to it")
 
+    def _copy_releases(self, ranked: Iterator[RankedTag]) -> None:
+        """Copy in batches, which are judged again if their layers take long.
+
+        A copy may take hours, in which a release may be revoked.
+        """
+        waiting, done = list(islice(ranked, _READ_AHEAD)), 1
+        while waiting:
+            batch = waiting[: max(1, 2 * done)]
+            # A release that used up the last batch's time has its layers there now.
+            expires = time.monotonic() + _FRESH_SECONDS if done else math.inf
+            with self._source.store.fetched(self._fetch, batch):
+                done = self._copy_until(expires, [self._source.judge(each) for each in batch])
+            waiting = [*waiting[done:], *islice(ranked, done)]
+
+    def _fetch(self, found: RankedTag) -> None:
+        """Ask the source what copying a release will ask. It is safe in threads."""
+        self._source.fetch(found)
+        if found.image:
+            self._missing_artifacts(found.release.tag, found.image.manifest.digest)
+            fetch_attestations(self._source.store, found.image.manifest.digest)
+
+    def _copy_until(self, expires: float, releases: list[Release]) -> int:
+        """Copy releases in turn, and return how many. Only blobs, which name nothing, go ahead."""
+        source, target = self._source.store, self._target.store
+        with suppress(Failed, Unavailable):  # A lasting fault is met again in its release's turn.
+            manifests = [each for release in releases for each in self._new_manifests(release)]
+            self._copier.copy_small_blobs(source, target, manifests)
+        for done, release in enumerate(releases):
+            tag, verified = release.reference.version, release.verified
+            if verified and tag not in self._was_there:
+                self._copier.report(tag)
+                self._copier.copy_blobs(source, target, verified.image.manifest)
+            if time.monotonic() > expires:
+                return done
+            if verified:
+                self._copy_release(release, verified)
+                self.unread |= verified.unread
+            elif not release.revoked:
+                self._result.left_out[tag] = str(release.problem and release.problem.cause)
+        return len(releases)
+
+    def _new_manifests(self, release: Release) -> list[Manifest]:
+        """The image and the evidence of a valid release that the target lacks."""
+        tag = release.reference.version
+        if tag in self._was_there or not release.verified:
+            return []
+        image = release.verified.image.manifest
+        attached = [] if release.revoked else fetch_attestations(self._source.store, image.digest)
+        return [image, *self._missing_artifacts(tag, image.digest).values(), *attached]
+
     def _copy_release(self, release: Release, verified: Verified) -> None:
         source, target = self._source, self._target
         tag, manifest = release.reference.version, verified.image.manifest
         is_there = tag in self._was_there and target.has_release(tag, manifest.digest)
         if not is_there:
-            self._copier.report(tag)
             # With no tag at first, or a `prune` would take its certificates for a crash's remains.
             self._copier.copy(source.store, target.store, manifest.digest, manifest)
         if release.revoked:
             self._keep_revoked(verified, release.revoked)
         elif not release.is_from_side_branch and (not is_there or target.is_from_side_branch(tag)):
             self._keep_held(release, verified)
-        self._copy_artifacts(source.listing.certificates(manifest.digest))
-        self._copy_artifacts(source.listing.order_tags(tag)[::-1])
+        for name, artifact in self._missing_artifacts(tag, manifest.digest).items():
+            self._copier.copy(source.store, target.store, name, artifact)
+            self._note(name)
         if not (is_there or target.has_release(tag, manifest.digest)):
             target.store.put_manifest(tag, manifest)
             self._note(tag)
@@ -183,14 +233,15 @@ class Mirror:
             hold = new_withdrawal("held", digest, cause.reason, content, target=cause.target)
             target.withdraw(hold)
 
-    def _copy_artifacts(self, names: list[str]) -> None:
-        source = self._source.store
-        for tag in names:
+    def _missing_artifacts(self, release: str, digest: str) -> dict[str, Manifest]:
+        """The certificates and order tags that the target lacks, in the order of writing."""
+        store, listing, found = self._source.store, self._source.listing, {}
+        for tag in (*listing.certificates(digest), *listing.order_tags(release)[::-1]):
             if tag not in self._was_there:
-                if not (manifest := source.manifest(tag)):
-                    raise Failed(f"{source.reference} lists {tag}, but does not serve it.")
-                self._copier.copy(source, self._target.store, tag, manifest)
-                self._note(tag)
+                if not (manifest := store.manifest(tag)):
+                    raise Failed(f"{store.reference} lists {tag}, but does not serve it.")
+                found[tag] = manifest
+        return found
 
     def _note(self, tag: str) -> None:
         self._target.note(tag)

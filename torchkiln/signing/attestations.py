@@ -99,6 +99,13 @@ def attach_attestations(store: Store, digest: str, manifests: list[Manifest]) ->
         _list_envelopes(store, digest, _bundles(store, manifests))
 
 
+def fetch_attestations(store: Store, digest: str) -> list[Manifest]:
+    """Read what `copy_attestations` will read, and return its manifests. It is safe in threads."""
+    manifests = referrers.copyable(store, digest)
+    _bundles(store, manifests)
+    return manifests
+
+
 def copy_attestations(source: Store, target: Store, digest: str, copier: Copier) -> None:
     """Copy all that is attached to a release, also by other tools. The target must have it."""
     with _warning_if_refused():

@@ -83,13 +83,18 @@ def unlist(store: Store, digest: str, manifests: Collection[Manifest]) -> None:
         _write_index(store, digest, [m for m in attached(store, digest) if m not in manifests])
 
 
+def copyable(store: Store, digest: str) -> list[Manifest]:
+    """What is attached, but for an index: another tool's, whose parts are not ours to copy."""
+    return [each for each in attached(store, digest) if "layers" in each.data]
+
+
 def copy(source: Store, target: Store, digest: str, copier: Copier) -> list[Manifest]:
     """Copy and return all that is attached to a digest. Either store may have the API."""
-    # An index that another tool attached has parts of its own, which are not ours to copy.
-    manifests = [each for each in attached(source, digest) if "layers" in each.data]
+    manifests = copyable(source, digest)
     for manifest in manifests:
         copier.copy_blobs(source, target, manifest)
-    attach(target, digest, manifests)
+    if manifests:
+        attach(target, digest, manifests)
     return manifests
 
 
