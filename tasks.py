@@ -86,7 +86,7 @@ def _beside_python(command: list[str]) -> list[str]:
 @kiln_task(
     only="Measure this row alone: unchanged, package, apt, wheel, cuda, edit, checks, upload, "
     "recipe, bisect, suite, train, chat, loading, prepare, start, images, files, packages, "
-    "history, catalog, prune or data. Repeatable.",
+    "history, catalog, mirror, prune or data. Repeatable.",
     repeats="How often each side of a row is measured. By default one to three times.",
     json=JSON,
 )

@@ -47,6 +47,7 @@ ROWS = {
     "packages": Row(scale.packages, 2),
     "history": Row(scale.history, 1),
     "catalog": Row(finding.catalog, 3),
+    "mirror": Row(scale.mirror, 1),
     "prune": Row(scale.prune, 1),
     "data": Row(training.more_data, 2),
 }

@@ -4,7 +4,8 @@ import itertools
 import json
 import time
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from datetime import date, timedelta
 from functools import partial
 from pathlib import Path
@@ -23,6 +24,7 @@ ADDED = (30, 300)
 RELEASES = (50, 500)
 PRUNED = (30, 300)
 DELAY_SECONDS = 0.05
+_FAR_RELEASES = f"releases, {DELAY_SECONDS * 1000:.0f} ms away"
 _KEPT = 5
 PACKAGES = {f"package-{number}": "1.0.0" for number in range(300)}  # about as many as NGC's
 
@@ -87,16 +89,10 @@ def packages(lab: Lab, repeats: int) -> list[Figure]:
 
 def history(lab: Lab, repeats: int) -> list[Figure]:
     root, reasons = lab.workspace("history"), itertools.count()
-    for count in RELEASES:
-        repository = lab.repository(lab.name(f"history-{count}"))
-        for days in range(count):
-            day = date(2025, 1, 1) + timedelta(days)
-            shelve(repository, "cpu", day, packages=listing(PACKAGES), env={"DAY": day})
+    _shelve_histories(lab, "history")
     write_database(root / "osv", advisory("FIXED", affects("package-0", "0.9")))
-    host, prefix = lab.registry.split("/")
-    with proxy_before(host, lambda request: time.sleep(DELAY_SECONDS)) as proxy:
-        env = lab.docker_env | {"TORCHKILN_REGISTRY": f"{proxy.host}/{prefix}"}
-        env["PATH"] = path_with_scanner()
+    with _far_away(lab) as registry:
+        env = lab.docker_env | {"TORCHKILN_REGISTRY": registry, "PATH": path_with_scanner()}
 
         def task(line: str) -> Callable[[int], Observed]:
             def measure(count: int) -> Observed:
@@ -109,20 +105,46 @@ def history(lab: Lab, repeats: int) -> list[Figure]:
             spec = f"base: cpu\ncertify: cpu\nvariants: [cpu]\nsteps: [run: touch /{uuid.uuid4()}]"
             write_files(root / "images" / lab.name(f"history-{count}"), {"image.yaml": spec})
             task("build test stage --image={image}")(count)  # The layers are not timed.
-            return task("push --image={image}")(count)
+            observed = task("push --json --image={image}")(count)
+            require_count(len(json.loads(observed.output)), 1, "new releases")
+            return observed
+
+        def audit(count: int) -> Observed:
+            observed = task("audit --json --database=osv --image={image}")(count)
+            clean = [each for each in json.loads(observed.output) if each["verdict"] == "clean"]
+            require_count(len(clean), count, "clean releases")
+            return observed
 
         works = {
             "`verify`": task("verify {image}:cpu"),
             "`show`": task("show {image}:cpu"),
             "`report`": task("report --ref={image}:cpu"),
             "`mirror --current`": task("mirror --current --image={image} --to=./copy-{serial}"),
-            "`audit`": task("audit --database=osv --image={image}"),
+            "`audit`": audit,
             "`prune --dry-run`": task("prune --dry-run --keep=5 --image={image}"),
             "`push`": push,
             "`rollback`": task("rollback --image={image}:cpu --reason={serial}"),
             "`revoke`": task("revoke {image}:cpu --reason={serial}"),
         }
-        return _growth(works, f"releases, {DELAY_SECONDS * 1000:.0f} ms away", RELEASES, repeats)
+        return _growth(works, _FAR_RELEASES, RELEASES, repeats)
+
+
+def mirror(lab: Lab, repeats: int) -> list[Figure]:
+    root, serials = lab.workspace("mirror"), itertools.count()
+    _shelve_histories(lab, "mirror")
+    with _far_away(lab) as registry:
+
+        def copy(place: str, count: int) -> Observed:
+            flags = [f"--from={registry}", f"--to={place}/copy-{next(serials)}", "--json"]
+            observed = lab.invoke(root, "mirror", f"--image={lab.name(f'mirror-{count}')}", *flags)
+            require_count(len(json.loads(observed.output)[0]["releases"]), count, "releases")
+            return observed
+
+        works = {
+            "`mirror` to a folder": partial(copy, "."),
+            "`mirror` to a registry": partial(copy, registry),
+        }
+        return _growth(works, _FAR_RELEASES, RELEASES, repeats)
 
 
 def prune(lab: Lab, repeats: int) -> list[Figure]:
@@ -138,6 +160,22 @@ def prune(lab: Lab, repeats: int) -> list[Figure]:
         return observed
 
     return _growth({f"`prune --keep {_KEPT}`": measure}, "releases", PRUNED, repeats)
+
+
+def _shelve_histories(lab: Lab, name: str) -> None:
+    for count in RELEASES:
+        repository = lab.repository(lab.name(f"{name}-{count}"))
+        for days in range(count):
+            day = date(2025, 1, 1) + timedelta(days)
+            shelve(repository, "cpu", day, packages=listing(PACKAGES), env={"DAY": day})
+
+
+@contextmanager
+def _far_away(lab: Lab) -> Iterator[str]:
+    """The lab's registry and prefix, behind a proxy that delays each request."""
+    host, prefix = lab.registry.split("/")
+    with proxy_before(host, lambda request: time.sleep(DELAY_SECONDS)) as proxy:
+        yield f"{proxy.host}/{prefix}"
 
 
 def _workspace_of(lab: Lab, count: int) -> Path:
